@@ -1,0 +1,1 @@
+"""Every variance, built from scores and a bread."""

@@ -1,0 +1,107 @@
+"""Cluster-robust covariance, one-way and multiway."""
+
+import itertools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.data import Table
+from .._numerics.staging import is_traced
+from .._numerics.sums import weigh
+from .._solving.objective import Objective
+from .._solving.problems import Problem
+from .._solving.solution import Solution, Task
+from .base import Covariance, Robust, Variance
+
+_MAX_WAYS = 6
+_CORRECTIONS = {"groups": "times G/(G-1)", "regression": "times G/(G-1) and (n-1)/(n-k)", "none": "no small-sample factor"}
+
+
+def label_codes(labels: Any) -> Any:
+    """Equal labels as equal integers from 0, below the number of rows."""
+    if is_traced(labels):
+        return jnp.searchsorted(jnp.sort(labels), labels).astype(int)
+    if labels.dtype.kind in "iuf":
+        return np.unique(labels, return_inverse=True)[1]
+    import pandas as pd
+
+    codes = pd.factorize(labels)[0]
+    if np.any(codes < 0):
+        raise ValueError(f"The labels are missing in row {np.argmax(codes < 0)}.")
+    return codes
+
+
+class Cluster(Robust):
+    """Errors that allow any dependence within clusters: A⁻¹(Σ_g S_g S_gᵀ)A⁻ᵀ, where S_g sums a cluster's scores.
+
+    Each of `ids` is a column name, or a label for every row. With several, the variances by each and by
+    their intersections are combined by inclusion and exclusion (Cameron, Gelbach and Miller, 2011).
+    The reference is t(G − 1), for the smallest number G of clusters that occur.
+
+    `correction` is `"groups"`, G/(G − 1), as in Stata's maximum likelihood and R's `glm`; `"regression"`,
+    that times (n − 1)/(n − k), as in Stata's `regress`, R's `lm` and statsmodels; or `"none"`.
+    """
+
+    ids: tuple[Any, ...]
+    correction: str = eqx.field(static=True)
+
+    def __init__(self, ids: Any, *more_ids: Any, correction: str = "groups") -> None:
+        if correction not in _CORRECTIONS:
+            raise ValueError(f"`correction` must be one of {list(_CORRECTIONS)}, not {correction!r}.")
+        if len(more_ids) >= _MAX_WAYS:
+            raise ValueError(f"Clustering is limited to {_MAX_WAYS} ways.")
+        self.ids, self.correction = (ids, *more_ids), correction
+
+    def bind(self, problem: Problem, table: Table, objective: Objective) -> Covariance:
+        if problem.whole_sample and objective.length != table.n:
+            raise ValueError(f"Clusters need a term for each row, but there are {objective.length} for {table.n} rows.")
+        ways = [label_codes(table.beside(ids, "cluster ids").cells(labels=True)) for ids in self.ids]
+        if any(not is_traced(codes) and codes.max() == 0 for codes in ways):
+            raise ValueError("There is only one cluster, so there is no variation between clusters to measure.")
+        groupings = []
+        for subset in _subsets(len(ways)):
+            codes = ways[subset[0]]
+            for way in subset[1:]:
+                codes = label_codes(codes * table.n + ways[way])
+            groupings.append((jnp if is_traced(codes) else np).pad(codes, (0, objective.length - table.n)))
+        return BoundCluster(tuple(groupings), self.correction)
+
+
+def _subsets(ways: int) -> list[tuple[int, ...]]:
+    return [subset for size in range(1, ways + 1) for subset in itertools.combinations(range(ways), size)]
+
+
+class BoundCluster(Robust):
+    """`groupings` has each row's code for each way of clustering, and then for each intersection of ways."""
+
+    groupings: tuple[Array, ...]
+    correction: str = eqx.field(static=True)
+
+    @property
+    def ways(self) -> int:
+        return len(self.groupings).bit_length()
+
+    def of_sum(self, rows: Array, objective: Objective) -> Variance:
+        n, total, counts = objective.length, jnp.zeros((rows.shape[1],) * 2), []
+        present = jnp.ones(n) if objective.weights is None else (objective.weights != 0).astype(float)
+        for subset, codes in zip(_subsets(self.ways), self.groupings, strict=True):
+            slots = n if is_traced(codes) else int(np.max(codes)) + 1
+            sums = jax.ops.segment_sum(weigh(rows, objective.weights), codes, slots)
+            counts.append(jnp.sum(jax.ops.segment_sum(present, codes, slots) > 0).astype(float))
+            factor = 1.0 if self.correction == "none" else counts[-1] / (counts[-1] - 1)
+            total = total - (-1) ** len(subset) * factor * sums.T @ sums
+        fewest = jnp.min(jnp.stack(counts))
+        return Variance(jnp.where(fewest > 1, total, np.nan), fewest - 1, detail=fewest)
+
+    def estimate(self, task: Task, solution: Solution) -> Variance:
+        variance, n = super().estimate(task, solution), task.objective.count
+        factor = (n - 1) / (n - task.free_count) if self.correction == "regression" else 1.0
+        return variance._replace(matrix=variance.matrix * factor)
+
+    def describe(self, detail: float) -> str:
+        clusters = f"G = {detail:,.0f}" if self.ways == 1 else f"{self.ways} ways, smallest G = {detail:,.0f}"
+        return f"cluster sandwich ({clusters}), observed bread, {_CORRECTIONS[self.correction]}"

@@ -1,0 +1,101 @@
+"""Covariance that is robust to heteroskedasticity and autocorrelation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics.data import Table
+from .._numerics.staging import is_traced
+from .._numerics.sums import weigh
+from .._solving.objective import Objective
+from .._solving.problems import Problem
+from .._solving.solution import Solution, Task
+from .base import Covariance, Robust, Variance
+
+
+def _parzen(x: Array) -> Array:
+    return jnp.where(x < 0.5, 1 - 6 * x**2 * (1 - x), 2 * jnp.maximum(1 - x, 0.0) ** 3)
+
+
+def _quadratic_spectral(x: Array) -> Array:
+    z = jnp.clip(1.2 * np.pi * x, 1e-2, 1e300)
+    small = (1.2 * np.pi * x) ** 2
+    return jnp.where(small < 1e-4, 1 - small / 10 + small**2 / 280, 3 / z**2 * (jnp.sin(z) / z - jnp.cos(z)))
+
+
+class _Kernel(NamedTuple):
+    weight: Callable[[Array], Array]
+    # The bandwidth is lags + `offset`. Its automatic value is `constant`·(αn)^(1/(2·`order` + 1)).
+    offset: int
+    order: int
+    constant: float
+
+
+_KERNELS = {
+    "bartlett": _Kernel(lambda x: jnp.maximum(1 - x, 0.0), 1, 1, 1.1447),
+    "parzen": _Kernel(_parzen, 1, 2, 2.6614),
+    "quadratic_spectral": _Kernel(_quadratic_spectral, 0, 2, 1.3221),
+}
+
+
+class HAC(Robust):
+    """Errors for serially dependent rows, in their given order: the meat is Σᵢⱼ k(|i − j|/b)·ψᵢψⱼᵀ.
+
+    `kernel` is `"bartlett"` (Newey and West, 1987) or `"parzen"`, with b = `lags` + 1, or
+    `"quadratic_spectral"`, with b = `lags`. Without `lags`, b comes from the AR(1) rule of Andrews (1991),
+    applied to each parameter's standardised influence. There is no prewhitening, and no factor n/(n − k)
+    unless `adjust`, which gives Stata's `newey`.
+    """
+
+    lags: Any
+    kernel: str = eqx.field(static=True)
+    adjust: bool = eqx.field(static=True)
+
+    def __init__(self, lags: Any = None, kernel: str = "bartlett", *, adjust: bool = False) -> None:
+        kernel = "quadratic_spectral" if kernel == "qs" else kernel.lower().replace("-", "_")
+        if kernel not in _KERNELS:
+            raise ValueError(f"`kernel` must be one of {list(_KERNELS)}, not {kernel!r}.")
+        if lags is not None and not is_traced(lags):
+            if isinstance(lags, str) or not 0 <= lags < np.inf:
+                raise ValueError(f"`lags` must be a number that is at least 0, or None for an automatic one, not {lags!r}.")
+            lags = np.float64(lags)
+        self.lags, self.kernel, self.adjust = lags, kernel, adjust
+
+    def bind(self, problem: Problem, table: Table, objective: Objective) -> Covariance:
+        if self.lags is not None and not is_traced(self.lags) and self.lags >= table.n:
+            raise ValueError(f"`lags` is {self.lags:g}, but there are only {table.n} rows.")
+        return self
+
+    def _automatic_lags(self, rows: Array, n: Array) -> Array:
+        kernel = _KERNELS[self.kernel]
+        squares = jnp.sum(rows**2, 0)
+        rho = jnp.clip(jnp.sum(rows[1:] * rows[:-1], 0) / jnp.where(squares > 0, squares, 1.0), -0.97, 0.97)
+        long_run = jnp.where(squares > 0, ((1 + rho) / (1 - rho)) ** 2, 0.0)
+        roughness = 4 * rho**2 / (1 - rho) ** 2 / (1 + rho if kernel.order == 1 else 1 - rho) ** 2
+        alpha = long_run @ roughness / (jnp.sum(long_run) + 1e-300)
+        bandwidth = jnp.minimum(kernel.constant * (alpha * n) ** (1 / (2 * kernel.order + 1)), n - 1)
+        return lax.stop_gradient(jnp.floor(bandwidth) if kernel.offset else bandwidth)
+
+    def of_sum(self, rows: Array, objective: Objective) -> Variance:
+        kernel, rows = _KERNELS[self.kernel], weigh(rows, objective.weights)
+        lags = self._automatic_lags(rows, objective.count) if self.lags is None else self.lags
+        # One circular convolution takes the same time for any number of lags.
+        size = 2 ** (2 * len(rows) - 1).bit_length()
+        distance = jnp.minimum(jnp.arange(size), size - jnp.arange(size))
+        weights = jnp.where(distance == 0, 1.0, kernel.weight(distance / (lags + kernel.offset + 1e-200)))
+        spectrum = jnp.fft.rfft(rows.T, size) * jnp.fft.rfft(weights)[None, :]
+        total = jnp.fft.irfft(spectrum, size)[:, : len(rows)] @ rows
+        return Variance((total + total.T) / 2, detail=lags)
+
+    def estimate(self, task: Task, solution: Solution) -> Variance:
+        variance, n = super().estimate(task, solution), task.objective.count
+        return variance._replace(matrix=variance.matrix * (n / (n - task.free_count) if self.adjust else 1.0))
+
+    def describe(self, detail: float) -> str:
+        lags = f"{detail:.3g} lags" + " (automatic)" * (self.lags is None)
+        factor = "times n/(n-k)" if self.adjust else "no small-sample factor"
+        return f"HAC sandwich, {self.kernel} kernel, {lags}, observed bread, no prewhitening, {factor}"

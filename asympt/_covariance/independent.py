@@ -1,0 +1,89 @@
+"""Sandwiches for independent rows: HC0 to HC3."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics.sums import weigh
+from .._solving.objective import Objective
+from .._solving.solution import Solution, Task
+from .base import Robust, Variance
+
+
+def _row_breads(objective: Objective, theta: Array) -> tuple[Array, Array]:
+    """Factors of each row's share −∂ψᵢ/∂θ = UᵢVᵢ of the bread, whose rank is at most that of its predictors."""
+    program = objective.program
+    if program.whole_sample:
+        shares = -jax.jacfwd(objective.scores)(theta)
+        return shares, jnp.broadcast_to(jnp.eye(len(theta)), shares.shape)
+
+    def factors(inputs: object) -> tuple[Array, Array]:
+        predicted = program.predict(theta, inputs)
+        right = jax.jacrev(program.predict)(theta, inputs)
+
+        def term(predicted: Array) -> Array:
+            return program.term_from(program.output_at(predicted, inputs))
+
+        return -(right.T @ jax.hessian(term)(predicted) if program.maximises else jax.jacfwd(term)(predicted)), right
+
+    return objective.map_rows(factors)
+
+
+def _inverse(a: Array) -> Array:
+    return 1 / a if len(a) == 1 else jnp.linalg.inv(a)
+
+
+def _square_root(a: Array) -> Array:
+    """By Denman and Beavers' iteration; NaN if `a` has no positive root."""
+    if len(a) == 1:
+        return jnp.sqrt(a)
+
+    def refine(_: int, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        return (pair[0] + _inverse(pair[1])) / 2, (pair[1] + _inverse(pair[0])) / 2
+
+    root, inverse_root = lax.fori_loop(0, 20, refine, (a, jnp.eye(len(a))))
+    return jnp.where(jnp.abs(jnp.trace(root @ inverse_root) - len(a)) < 1e-8, root, np.nan)
+
+
+def leverage_corrected(objective: Objective, theta: Array, inverse_bread: Array, power: float) -> Array:
+    """(I − A⁻¹Aᵢ)^(−power)·A⁻¹ψᵢ for each row, with `power` ½ or 1. NaN where a row has full leverage.
+
+    With one linear predictor this divides by (1 − hᵢ)^power. With power 1 it is the change in θ̂ that one
+    Newton step predicts if the row is left out.
+    """
+    left, right = _row_breads(objective, theta)
+    if objective.sampling:
+        left = weigh(left, objective.weights)
+
+    def correct(score: Array, left: Array, right: Array) -> Array:
+        plain, pulled = inverse_bread @ score, inverse_bread @ left
+        rest = jnp.eye(len(right)) - right @ pulled
+        factor = _inverse(rest if power == 1 else rest + _square_root(rest))
+        return jnp.where(jnp.abs(jnp.trace(factor)) < 1e10, plain + pulled @ (factor @ (right @ plain)), np.nan)
+
+    return jax.vmap(correct)(objective.scores(theta), left, right)
+
+
+class Heteroskedastic(Robust):
+    """HC0, HC1 = HC0·n/(n − k), HC2 and HC3. MacKinnon and White (1985)."""
+
+    number: int = eqx.field(static=True)
+
+    def of_sum(self, rows: Array, objective: Objective) -> Variance:
+        return Variance(objective.gram(rows))
+
+    def estimate(self, task: Task, solution: Solution) -> Variance:
+        objective = task.objective
+        if self.number >= 2:
+            rows = leverage_corrected(objective, solution.theta, solution.inverse_bread, (self.number - 1) / 2)
+            return self.of_sum(rows, objective)
+        # With no row to spare the residuals are all zero, whatever the noise.
+        spare = jnp.where(objective.count > task.free_count, objective.count - task.free_count, np.nan)
+        factor = objective.count / spare if self.number == 1 else jnp.where(objective.count > 1, 1.0, np.nan)
+        return Variance(solution.sandwich * factor)
+
+    def describe(self, detail: float) -> str:
+        corrections = ("no small-sample factor", "times n/(n-k)", "leverage to the power 1/2", "leverage to the power 1")
+        return f"sandwich HC{self.number}, observed bread, {corrections[self.number]}"

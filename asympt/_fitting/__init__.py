@@ -1,0 +1,1 @@
+"""Fitting: joins the solver to the covariances."""

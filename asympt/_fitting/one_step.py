@@ -1,0 +1,83 @@
+"""One-step and k-step estimators."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._covariance.base import Covariance
+from .._numerics.linalg import MAX_INFLATION, matmul, sandwich
+from .._solving.newton import linearise, to_natural, value_of
+from .._solving.problems import Problem
+from .._solving.solution import Solution, Task, interior_solution
+from .._solving.solve import input_status
+from .._solving.status import Status, first_status
+from .result import Fit, Method, make_fit
+from .setting import make_setting
+
+
+class Steps(Method):
+    """`count` plain steps, with the `information` that a covariance of that kind inverts, or else Newton's."""
+
+    count: int = eqx.field(static=True)
+    information: Covariance | None = None
+
+    def solve(self, task: Task, covariance: Covariance) -> Solution:
+        objective, chart = task.objective, task.chart
+        sums_at = objective.passes()
+
+        def step(state: tuple[Array, Array], outside: Array) -> tuple[tuple[Array, Array], None]:
+            u, status = state
+            sums = sums_at(chart.natural(u))
+            finite = jnp.isfinite(value_of(task, sums) + jnp.sum(sums.score))
+            score, inverse, inflation = linearise(task, u, sums, free_scale=False)
+            landing = u + matmul(inverse, score)
+            status = first_status(
+                (status != Status.OK.value, status),
+                (~finite, outside),
+                (~(inflation < MAX_INFLATION), Status.INDEFINITE),
+                (~jnp.all(chart.inside(landing)), Status.OUTSIDE_DOMAIN),
+            )
+            return (landing, status), None
+
+        outside = jnp.full(self.count, Status.OUTSIDE_DOMAIN.value).at[0].set(Status.INVALID_START.value)
+        (u, status), _ = lax.scan(step, (jnp.asarray(task.start), input_status(task)), outside)
+        theta = chart.natural(u)
+        sums = sums_at(theta)
+        _, inverse, inflation = linearise(task, u, sums._replace(score=jnp.zeros_like(sums.score)), free_scale=False)
+        inverse, value = to_natural(task, u, inverse), value_of(task, sums)
+        status = first_status(
+            (status != Status.OK.value, status),
+            (~jnp.isfinite(value), Status.OUTSIDE_DOMAIN),
+            (~(inflation < MAX_INFLATION), Status.BAD_VARIANCE),
+        )
+        return interior_solution(task, u, value, inverse, sandwich(inverse, objective.meat(theta)), status)
+
+    def describe(self) -> str:
+        kind = "Newton" if self.information is None else "Fisher scoring"
+        return f"{self.count} {kind} step{'s' * (self.count > 1)} from the start"
+
+
+def one_step(
+    problem: Problem,
+    data: Any,
+    init: Any,
+    *,
+    steps: int = 1,
+    information: str = "observed",
+    cov: Any = None,
+    weights: Any = None,
+) -> Fit:
+    """Takes `steps` plain steps θ ← θ + I(θ)⁻¹·(mean score) from `init`, on the natural scale.
+
+    From a √n-consistent `init`, one step is as efficient as the full estimate (Le Cam, 1956). I is the
+    `"observed"` information (Newton) or the `"expected"` one (Fisher scoring). The covariance is evaluated
+    where the last step lands. Indefinite information, or a landing outside the domain, is a failure.
+    """
+    if not isinstance(steps, int) or steps < 1:
+        raise ValueError(f"`steps` must be a whole number that is at least 1, not {steps!r}.")
+    if information not in ("observed", "expected"):
+        raise ValueError(f"`information` must be 'observed' or 'expected', not {information!r}.")
+    setting = make_setting(problem, data, init, weights, None)
+    return make_fit(Steps(steps, setting.covariance("expected") if information == "expected" else None), setting, cov)

@@ -1,0 +1,251 @@
+"""The result of fitting."""
+
+import os
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._covariance.base import Covariance, influence
+from .._covariance.independent import leverage_corrected
+from .._numerics.kept import Kept
+from .._numerics.layout import Layout
+from .._numerics.report import Report
+from .._numerics.staging import is_eager, staged
+from .._solving.solution import Solution, Task
+from .._solving.status import FitWarning, Status, estimate_is_valid, first_status
+from .estimate import WaldEstimate, valid_errors
+from .setting import Setting
+
+
+class Method(eqx.Module):
+    """A way to get from a task to an estimate. Resampling runs it again on other rows."""
+
+    def solve(self, task: Task, covariance: Covariance) -> Solution:
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def notes(self, fit: "Fit") -> list[str]:
+        """Further lines for the foot of a summary."""
+        return []
+
+
+class Numbers(NamedTuple):
+    """The arrays of a `Fit`. Compiled code makes them all, so that reading one costs nothing."""
+
+    solution: Solution
+    arrays: tuple[Array, ...]
+    errors: tuple[Array, ...]
+    flat_se: Array
+    cov: Array
+    df: Array | None
+    detail: Array
+    code: Array
+    ok: Array
+    se_ok: Array
+    n: Array
+
+
+def finish(task: Task, solution: Solution, covariance: Covariance) -> Numbers:
+    variance = covariance.estimate(task, solution).checked()
+    code = first_status((solution.status != Status.OK.value, solution.status), (True, variance.status))
+    cov, se = valid_errors(variance.matrix, code)
+    blocks = task.objective.program.layout.blocks
+    arrays, errors = (tuple(v[place].reshape(shape) for _, shape, place in blocks) for v in (solution.theta, se))
+    verdicts = code, estimate_is_valid(code), code == Status.OK.value
+    return Numbers(solution, arrays, errors, se, cov, variance.df, variance.detail, *verdicts, task.objective.count)
+
+
+_finish = staged(finish)
+
+
+@staged
+def _run(method: Method, task: Task, covariance: Covariance) -> Numbers:
+    return finish(task, method.solve(task, covariance), covariance)
+
+
+@staged
+def _influence(task: Task, solution: Solution, leave_out: bool) -> Array:
+    objective = task.objective
+    if leave_out:
+        rows = leverage_corrected(objective, solution.theta, solution.inverse_bread, 1.0)
+    else:
+        rows = influence(task, solution)
+    if objective.sampling and objective.weights is not None:
+        rows = rows * objective.weights[:, None]
+    rows = solution.theta[None, :] - rows if leave_out else rows * objective.count
+    return jnp.where(solution.status == Status.OK.value, rows, np.nan)
+
+
+class Fit(WaldEstimate):
+    """An estimate, its errors, and the verdict on both.
+
+    `params` and `se` are pytrees shaped like `init`; `cov` is the flat covariance, labelled by `names`. `ok`
+    says whether the estimate is valid, `se_ok` whether its Wald errors are, and `status` why not. Errors
+    that are not valid are NaN.
+    """
+
+    layout: Layout = eqx.field(static=True)
+    numbers: Numbers
+    kept: Kept[tuple[Setting, Method, Covariance]]
+
+    # Reading a field through a property keeps the pytree small, and so the call overhead.
+    flat = property(lambda self: self.numbers.solution.theta)
+    flat_se = property(lambda self: self.numbers.flat_se)
+    cov = property(lambda self: self.numbers.cov)
+    df = property(lambda self: self.numbers.df)
+    code = property(lambda self: self.numbers.code)
+
+    @property
+    def params(self) -> Any:
+        return self.layout.rebuild(self.numbers.arrays)
+
+    @property
+    def se(self) -> Any:
+        return self.layout.rebuild(self.numbers.errors)
+
+    @property
+    def ok(self) -> Array:
+        return self.numbers.ok
+
+    @property
+    def se_ok(self) -> Array:
+        return self.numbers.se_ok
+
+    @property
+    def solution(self) -> Solution:
+        return self.numbers.solution
+
+    @property
+    def setting(self) -> Setting:
+        return self.kept.value[0]
+
+    @property
+    def method(self) -> Method:
+        return self.kept.value[1]
+
+    @property
+    def covariance(self) -> Covariance:
+        return self.kept.value[2]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.setting.labels
+
+    @property
+    def n(self) -> Any:
+        """The number of rows, or with frequency weights of observations."""
+        n = self.numbers.n
+        return int(n) if is_eager() and not n.ndim and float(n).is_integer() else n
+
+    @property
+    def loglik(self) -> Array:
+        """The summed log-likelihood or criterion; NaN for equations, which have none."""
+        maximises = self.setting.task.objective.program.maximises
+        return self.solution.value if maximises else jnp.full_like(self.solution.value, np.nan)
+
+    @property
+    def path(self) -> str:
+        """How the derivatives were computed, and if by the slower general route, why."""
+        return self.setting.task.objective.program.path
+
+    @property
+    def message(self) -> str:
+        """The status in words, with the parameters that it is about."""
+        chart, blame = self.setting.task.chart, np.asarray(self.solution.blame)
+        blamed = [p for c in np.flatnonzero(blame > 0.05 * blame.max()) for p in chart.natural_positions(c)]
+        names = [self.labels[p] for p in dict.fromkeys(blamed)]
+        listed = ", ".join(names[:8]) + ", …" * (len(names) > 8)
+        return str(self.status.message) + f" This concerns {listed}." * bool(names)
+
+    def with_cov(self, cov: Any) -> "Fit":
+        """The same estimate under another covariance, without refitting."""
+        if self.flat.ndim > 1:
+            return jax.vmap(lambda one: one.with_cov(cov))(self)
+        setting, method, _ = self.kept.value
+        covariance = setting.covariance(cov)
+        numbers = _finish(setting.task, self.solution, covariance)
+        return _warned(Fit(self.layout, numbers, Kept((setting, method, covariance))))
+
+    def influence(self) -> Array:
+        """Each row's influence n·A⁻¹ψᵢ, (n, d). Their mean is, to first order, the error of θ̂."""
+        return _influence(self.setting.task, self.solution, False)[: self._term_count]
+
+    def leave_one_out(self) -> Array:
+        """The estimate without each row, (n, d), from one Newton step; exact for linear least squares."""
+        return _influence(self.setting.task, self.solution, True)[: self._term_count]
+
+    @property
+    def _term_count(self) -> int:
+        setting = self.setting
+        return setting.task.objective.length if setting.problem.whole_sample else setting.table.n
+
+    def _penalised(self, penalty: Any) -> Array:
+        if not self.setting.problem.is_likelihood:
+            raise ValueError(f"Information criteria need a log-likelihood, not a {self.setting.problem.role}.")
+        return jnp.where(self.ok, penalty - 2 * self.loglik, np.nan)
+
+    @property
+    def aic(self) -> Array:
+        """−2·loglik + 2k, for k free parameters."""
+        return self._penalised(2 * self.setting.task.free_count)
+
+    @property
+    def bic(self) -> Array:
+        """−2·loglik + k·log n."""
+        return self._penalised(self.setting.task.free_count * jnp.log(self.numbers.n))
+
+    @property
+    def tic(self) -> Array:
+        """Takeuchi's criterion, −2·loglik + 2·tr(A⁻¹B), which unlike AIC allows for a wrong model."""
+        meat = self.setting.task.objective.meat(self.flat) if self.setting.problem.is_likelihood else 0.0
+        return self._penalised(2 * jnp.sum(self.solution.inverse_bread * meat))
+
+    def summary(self, level: float = 0.95) -> Report:
+        """A table of estimates, errors and intervals, with the conventions used. It also shows as HTML."""
+        self._columns(level)
+        setting, method, covariance = self.kept.value
+        problem, program = setting.problem, setting.task.objective.program
+        facts = [f"{type(problem).__name__}, {method.describe()}", f"n = {self.n:,}"]
+        if program.form == "residual":
+            facts.append(f"RSS = {-2 * float(self.loglik):.8g}")
+        elif program.maximises:
+            facts.append(f"{'log-likelihood' if problem.is_likelihood else 'criterion'} = {float(self.loglik):.8g}")
+        if setting.weights is not None:
+            facts.append(f"{type(setting.weights).__name__.lower()} weights")
+        notes, extra = [f"se: {covariance.describe(float(self.numbers.detail))}."], {}
+        if not covariance.robust:
+            variances = np.diag(np.asarray(self.solution.sandwich))
+            extra["sandwich se"] = np.sqrt(np.abs(variances)) if self.se_ok else variances * np.nan
+            notes.append("sandwich se: HC0, observed bread; it holds if the model is wrong.")
+        if setting.task.free is not None:
+            held = [p for c in np.flatnonzero(~np.asarray(setting.task.free)) for p in program.chart.natural_positions(c)]
+            notes.append(f"Fixed: {', '.join(self.labels[p] for p in dict.fromkeys(held))}.")
+        verdict = [] if self.se_ok else [f"{self.status.name}: {self.message}"]
+        return self._report(level, ["; ".join(facts), *verdict], [*notes, *method.notes(self), *problem.notes(self)], **extra)
+
+
+def _warned(fit: Fit) -> Fit:
+    if is_eager() and not np.asarray(fit.se_ok):
+        # The warning should point at the user's line, however deep in the package it is raised.
+        package, frame, depth = os.path.dirname(os.path.dirname(__file__)), sys._getframe(), 1
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(package + os.sep):
+            frame, depth = frame.f_back, depth + 1
+        warnings.warn(fit.message, FitWarning, stacklevel=depth)
+    return fit
+
+
+def make_fit(method: Method, setting: Setting, cov: Any) -> Fit:
+    """Runs `method`. Outside transformations a bad start raises, and any other failure warns."""
+    covariance = setting.covariance(cov)
+    numbers = _run(method, setting.task, covariance)
+    if is_eager() and np.asarray(numbers.code) == Status.INVALID_START:
+        raise ValueError(setting.explain_bad_start())
+    return _warned(Fit(setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))))

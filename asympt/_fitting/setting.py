@@ -1,0 +1,144 @@
+"""Turns the arguments of a call into a checked task for the solver."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._covariance.base import Covariance
+from .._covariance.choice import as_covariance
+from .._covariance.hac import HAC
+from .._numerics.data import Table, as_table, list_rows
+from .._numerics.graph import ROW
+from .._numerics.layout import Layout, ravel
+from .._numerics.padding import pad_rows, padded_length
+from .._numerics.precision import require_float64
+from .._numerics.staging import is_eager, is_traced
+from .._solving.objective import Objective
+from .._solving.problems import Problem
+from .._solving.program import Program, prepare
+from .._solving.solution import Task
+from .weights import Frequency, Sampling, read_weights
+
+
+class Setting(NamedTuple):
+    """All that a fit was made from. `init` and `weights` are as the user gave them."""
+
+    problem: Problem
+    data: Any
+    init: Any
+    weights: Any
+    task: Task
+
+    @property
+    def table(self) -> Table:
+        return as_table(self.data)
+
+    def covariance(self, cov: Any) -> Covariance:
+        """The covariance that `cov` asks for, ready for this task."""
+        if cov is None:
+            cov = "sandwich" if isinstance(self.weights, Sampling) else self.problem.default_cov
+        if isinstance(cov, HAC) and isinstance(self.weights, Frequency):
+            raise ValueError("HAC errors need the order of the observations, which frequency weights do not give.")
+        return as_covariance(cov).bind(self.problem, self.table, self.task.objective)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return parameter_labels(self.task.objective.program, self.table)
+
+    def explain_bad_start(self) -> str:
+        objective = self.task.objective
+        bad = ~np.isfinite(np.asarray(objective.outputs(self.task.chart.natural(jnp.asarray(self.task.start)))))
+        where = f"is not finite at `init`, in {list_rows(bad[: self.table.n])}" if bad.any() else ""
+        return (
+            f"The {self.problem.role} {where or 'has no finite derivatives at `init`'}. Choose a start under which "
+            "every row is possible, and look for a division by zero or the log of a number that is not positive."
+        )
+
+
+def parameter_labels(program: Program, table: Table) -> tuple[str, ...]:
+    """The parameters' names, with `beta[1]` as `beta[age]` where it multiplies just that named column."""
+    found: dict[int, set[str]] = {}
+    for predictor in program.formula.predictors if program.formula else ():
+        for position, node in zip(predictor.parameters, predictor.coefficients, strict=True):
+            if node.op == "input" and node.reads == ROW:
+                parts = table.columns[program.trace.reads[node.detail[1]][0]].parts
+                found.setdefault(position, set()).update(part.name for part in parts[node.detail[2] :][:1])
+    labels = list(program.layout.names)
+    for position, columns in found.items():
+        stem, _, index = labels[position].rpartition("[")
+        if len(columns) == 1 and stem and index.endswith("]"):
+            labels[position] = f"{stem}[{','.join([*columns, *index[:-1].split(',')[1:]])}]"
+    return tuple(labels) if len(set(labels)) == len(labels) else program.layout.names
+
+
+def make_objective(problem: Problem, layout: Layout, table: Table, weights: Any = None) -> Objective:
+    """Outside transformations the rows are copied, and padded with rows of weight 0."""
+    require_float64()
+    program, captured = prepare(problem, layout, table)
+    columns = program.read(table)
+    w = None if weights is None else read_weights(weights, table)
+    if problem.whole_sample and w is not None and program.trace.shape != (table.n,):
+        raise ValueError(f"Weights need a term for each row, but there are {program.trace.shape[0]} for {table.n} rows.")
+    if is_eager():
+        length = table.n if problem.whole_sample else padded_length(table.n)
+        columns = tuple(pad_rows(column, length) for column in columns)
+        if w is not None or not problem.whole_sample:
+            w = pad_rows(np.ones(table.n) if w is None else w, length, 0.0)
+    return Objective(program, captured, columns, w, isinstance(weights, Sampling))
+
+
+def box_coordinates(program: Program, theta: Any, what: str) -> Any:
+    """θ in the program's box. A concrete θ outside its domain raises; a traced one is left for a status."""
+    chart = program.chart
+    u = chart.coordinates(theta)
+    if not is_traced(u) and not np.all(inside := chart.inside(np.asarray(u))):
+        coordinate = int(np.argmin(inside))
+        positions = chart.natural_positions(coordinate)
+        names, values = program.layout.names, np.asarray(theta)[positions.start : positions.stop]
+        if chart.box_position(positions[0]) is None:
+            domain = type(next(p.domain for p in chart.pieces if coordinate < p.box.stop)).__name__
+            name = names[positions[0]].rpartition("[")[0]
+            raise ValueError(f"In `{what}`, {name} is {values.tolist()}, which is outside its domain ({domain}).")
+        bounds = f"[{chart.lower[coordinate]:g}, {chart.upper[coordinate]:g}]"
+        reason = f"outside its domain {bounds}" if np.isfinite(values[0]) else "not a finite number"
+        raise ValueError(f"In `{what}`, {names[positions[0]]} is {values[0]:g}, which is {reason}.")
+    return u
+
+
+def held_coordinates(program: Program, positions: np.ndarray, what: str) -> np.ndarray:
+    """Which of the box's coordinates are held when the elements `positions` of θ are."""
+    chart, chosen = program.chart, set(positions.tolist())
+    covered = [[p in chosen for p in chart.natural_positions(c)] for c in range(chart.size)]
+    for coordinate, flags in enumerate(covered):
+        if any(flags) and not all(flags):
+            name = program.layout.names[chart.natural_positions(coordinate)[flags.index(True)]]
+            raise ValueError(f"`{what}` cannot hold {name} alone, because a constraint ties it to the rest of its array.")
+    return np.array([all(flags) for flags in covered])
+
+
+def make_setting(problem: Problem, data: Any, init: Any, weights: Any, fixed: Mapping[str, Any] | None) -> Setting:
+    table = as_table(data)
+    theta, layout = ravel(init(table.arrays()) if is_start_function(init) else init)
+    objective = make_objective(problem, layout, table, weights)
+    program, free = objective.program, None
+    if fixed is not None and not isinstance(fixed, Mapping):
+        raise TypeError(f"`fixed` must be a dict from parameter names to values, not {fixed!r}.")
+    if fixed:
+        positions, values = layout.select(fixed, "fixed", parameter_labels(program, table))
+        free = ~held_coordinates(program, positions, "fixed")
+        if is_traced((theta, values)):
+            theta = jnp.asarray(theta).at[positions].set(values)
+        else:
+            theta[positions] = values
+    start = box_coordinates(program, theta, "init` or `fixed" if fixed else "init")
+    # Traced columns must be visible as leaves, or they could not leave the transformation with the fit.
+    columns = [c.cells() if is_traced([p.source for p in c.parts or [c]]) else c for c in table.columns]
+    return Setting(problem, table.treedef.unflatten(columns), init, weights, Task(objective, start, free))
+
+
+def is_start_function(init: Any) -> bool:
+    """Parameters may be callable too, as a network is, but then they are a pytree with arrays in it."""
+    return callable(init) and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(init))

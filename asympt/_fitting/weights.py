@@ -1,0 +1,38 @@
+"""The two meanings of a row's weight."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from .._numerics.data import Table, list_rows
+from .._numerics.staging import is_traced
+
+
+class Weights(eqx.Module):
+    """`w` is a column name, or a non-negative number for every row."""
+
+    w: Any
+
+
+class Frequency(Weights):
+    """Row i stands for wᵢ independent observations: every result is that of the data with the rows repeated."""
+
+
+class Sampling(Weights):
+    """Row i is one observation, drawn with probability proportional to 1/wᵢ. The meat is Σ wᵢ²ψᵢψᵢᵀ."""
+
+
+def read_weights(weights: Any, table: Table) -> Any:
+    if not isinstance(weights, Weights):
+        raise TypeError(
+            "Bare `weights` are ambiguous. Use ap.Frequency(w) if a row stands for w observations, or "
+            "ap.Sampling(w) if w is an inverse sampling probability."
+        )
+    w = table.beside(weights.w, "weights").read()
+    if not is_traced(w):
+        if np.any(w < 0):
+            raise ValueError(f"The weights are negative in {list_rows(w < 0)}.")
+        if not np.any(w):
+            raise ValueError("The weights are all zero.")
+    return w

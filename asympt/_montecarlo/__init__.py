@@ -1,0 +1,1 @@
+"""Monte Carlo studies: keys, blocks, workers and summaries."""

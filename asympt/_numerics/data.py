@@ -1,0 +1,286 @@
+"""Data as users hold it, seen as a table of columns that are converted and checked only when read."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .layout import not_found, path_keys, path_name
+from .staging import is_traced
+
+
+def _is_series(x: Any) -> bool:
+    return hasattr(x, "to_numpy") and not _is_frame(x) and len(getattr(x, "shape", (0,))) == 1
+
+
+def _is_frame(x: Any) -> bool:
+    return hasattr(x, "columns") and hasattr(x, "shape")
+
+
+def _is_cell(x: Any) -> bool:
+    return x is None or isinstance(x, Number | str | np.generic) or getattr(x, "ndim", None) == 0
+
+
+def _is_column(x: Any) -> bool:
+    """Whether a list or tuple holds rows of one column, rather than several columns."""
+    if isinstance(x, list):
+        return not x or not (hasattr(x[0], "shape") or isinstance(x[0], Mapping)) or _is_cell(x[0])
+    return type(x) is tuple and (not x or _is_cell(x[0]))
+
+
+def list_rows(mask: Any) -> str:
+    """`rows 3, 7 and 12`, counted from 0, for the rows in which `mask` holds anywhere."""
+    rows = np.flatnonzero(np.reshape(mask, (len(mask), -1)).any(axis=1))
+    shown = [str(row) for row in rows[:5]] + [f"{len(rows) - 5:,} more"] * (len(rows) > 5)
+    return f"row {shown[0]}" if len(shown) == 1 else f"rows {', '.join(shown[:-1])} and {shown[-1]}"
+
+
+def _series_values(series: Any, name: str, labels: bool) -> np.ndarray:
+    import narwhals as nw
+
+    column = nw.from_native(series, series_only=True)
+    missing = column.is_null().to_numpy()
+    if missing.any():
+        raise ValueError(f"{name} has missing values in {list_rows(missing)}. Drop or fill those rows first.")
+    if not labels and column.dtype in (nw.Categorical, nw.Enum):
+        raise TypeError(f"{name} is categorical. Make it numeric, or expand it into dummy columns.")
+    return np.asarray(column.to_numpy())
+
+
+def _as_numbers(cells: np.ndarray, name: str) -> np.ndarray:
+    if cells.dtype.kind in "fiub":
+        return cells
+    if cells.dtype.kind not in "OUST":
+        raise TypeError(f"{name} holds {cells.dtype} values. Convert them to real numbers.")
+    flat = cells.ravel().tolist()
+    text = np.reshape([isinstance(cell, str | bytes) for cell in flat], cells.shape)
+    if text.any():
+        # A single typo turns a whole column of a file into text, so point at the cells that are no numbers.
+        odd = text & ~np.reshape([_parses(cell) for cell in flat], cells.shape)
+        shown = odd if odd.any() else text
+        raise TypeError(
+            f"{name} holds text, such as {cells[shown].tolist()[0]!r}, in {list_rows(shown)}. Convert it to "
+            "numbers (mind decimal commas and missing-value codes), or expand categories into dummy columns."
+        )
+    missing = np.reshape([not isinstance(cell, Number | np.bool_) for cell in flat], cells.shape)
+    if missing.any():
+        raise ValueError(f"{name} has missing or non-numeric values in {list_rows(missing)}.")
+    exact = np.array(flat).reshape(cells.shape)
+    return exact if exact.dtype.kind in "fiub" else cells.astype(float)
+
+
+def _parses(cell: Any) -> bool:
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """An array with a row on each index of its first axis, or columns that stand side by side as one."""
+
+    name: str
+    source: Any
+    shape: tuple[int, ...]
+    parts: tuple["Column", ...] = ()
+
+    def cells(self, *, labels: bool = False) -> Any:
+        """The values in their own dtype: numbers unless `labels`, and checked unless traced."""
+        name = f"Column {self.name!r}" if self.name != "data" else "The data"
+        if self.parts:
+            parts = [part.cells() for part in self.parts]
+            return (jnp if is_traced(parts) else np).column_stack(parts)
+        if isinstance(self.source, jax.core.Tracer):
+            return self.source
+        if np.ma.is_masked(self.source):
+            raise ValueError(f"{name} is masked in {list_rows(self.source.mask)}. Drop or fill those rows first.")
+        cells = _series_values(self.source, name, labels) if _is_series(self.source) else np.asarray(self.source)
+        if not labels:
+            cells = _as_numbers(cells, name)
+        if cells.dtype.kind == "f" and not np.isfinite(cells).all():
+            raise ValueError(f"{name} has NaN or infinite values in {list_rows(~np.isfinite(cells))}.")
+        return cells
+
+    def read(self, dtype: Any = float) -> Any:
+        cells = self.cells()
+        if cells.dtype == dtype:
+            return cells
+        converted = cells.astype(dtype)
+        if converted.dtype.kind != "f" and not is_traced(cells) and np.any(converted != cells):
+            raise ValueError(
+                f"Column {self.name!r} is used as an index or a mask, but {list_rows(converted != cells)} cannot "
+                f"be read as {converted.dtype}."
+            )
+        return converted
+
+    @property
+    def exact_dtype(self) -> np.dtype:
+        """int64 or bool if the column is stored so, and otherwise float64."""
+        kind = np.result_type(*(p.exact_dtype for p in self.parts)).kind if self.parts else None
+        try:
+            kind = kind or self.cells().dtype.kind
+        except (TypeError, ValueError):
+            kind = "f"
+        return np.dtype({"i": np.int64, "u": np.int64, "b": np.bool_}.get(kind, np.float64))
+
+
+def _frame_columns(frame: Any) -> dict[Any, Any]:
+    import narwhals as nw
+
+    names = list(getattr(frame, "column_names", None) or frame.columns)
+    if len(set(names)) < len(names):
+        raise ValueError(f"The frame has two columns named {next(n for n in names if names.count(n) > 1)!r}.")
+    if hasattr(frame, "items"):
+        return dict(frame.items())
+    return {series.name: series.to_native() for series in nw.from_native(frame, eager_only=True).iter_columns()}
+
+
+def make_column(source: Any, name: str) -> Column:
+    if isinstance(source, Column):
+        return source
+    if _is_frame(source):
+        return _side_by_side(name, [make_column(v, str(k)) for k, v in _frame_columns(source).items()])
+    if isinstance(source, list | tuple | range):
+        try:
+            cells = jnp.asarray(source) if is_traced(source) else np.asarray(source)
+        except ValueError:
+            raise ValueError(f"The rows of {name!r} differ in length.") from None
+        # NumPy would turn the numbers beside a text cell into text as well.
+        source = np.array(source, dtype=object) if cells.dtype.kind in "US" else cells
+    shape = (len(source),) if _is_series(source) else getattr(source, "shape", ())
+    if not shape:
+        raise TypeError(
+            f"{name!r} must be an array, list or frame with one entry for each row, not {source!r}. "
+            "Constants belong in the function, not in the data."
+        )
+    return Column(name, source, tuple(shape))
+
+
+def _side_by_side(name: str, parts: Sequence[Column]) -> Column:
+    if not parts or any(len(part.shape) > 1 for part in parts):
+        raise ValueError(f"{name!r} must gather one or more plain columns.")
+    return Column(name, None, (parts[0].shape[0], len(parts)), tuple(parts))
+
+
+class Data:
+    """A frame, or a dict of columns, with some columns gathered into vectors.
+
+    In `Data(frame, x=["age", "dose"])` a row has all of the frame's columns and also `row["x"]`, a vector
+    of length 2. The number 1 in a list stands for a column of ones, named `const`, and a single name in
+    place of a list gives a column a second name. A coefficient vector that multiplies a gathered vector
+    shows its columns' names in the summary.
+    """
+
+    def __init__(self, frame: Any, **vectors: Sequence[Any] | str) -> None:
+        table = as_table(frame)
+        if not isinstance(table.tree, dict):
+            raise TypeError("`Data` needs a data frame or a dict of columns.")
+        ones = Column("const", np.broadcast_to(1.0, table.n), (table.n,))
+        self.columns: dict[Any, Any] = dict(table.tree)
+        for key, names in vectors.items():
+            if isinstance(names, str):
+                self.columns[key] = table.column(names)
+            else:
+                parts = [ones if n == 1 and n not in table.tree else table.column(n) for n in names]
+                self.columns[key] = _side_by_side(key, parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Columns of equal length, and the pytree structure of a row."""
+
+    treedef: Any
+    columns: tuple[Column, ...]
+
+    @property
+    def n(self) -> int:
+        return self.columns[0].shape[0]
+
+    @functools.cached_property
+    def tree(self) -> Any:
+        return self.treedef.unflatten(self.columns)
+
+    def position(self, key: Any) -> int:
+        """Where the column `row[key]` lies among `columns`."""
+        positions = self.treedef.unflatten(range(len(self.columns)))
+        if isinstance(positions, tuple | list):
+            positions = positions._asdict() if hasattr(positions, "_asdict") else dict(enumerate(positions))
+        if not isinstance(positions, dict):
+            raise ValueError(f"The data are a single array, so there is no column {key!r}.")
+        if not isinstance(positions.get(key), int):
+            raise ValueError(not_found(key, positions, "column"))
+        return int(positions[key])
+
+    def column(self, key: Any) -> Column:
+        return self.columns[self.position(key)]
+
+    def beside(self, source: Any, name: str) -> Column:
+        """A column given by its name, or by values that must line up with the rows."""
+        column = self.column(source) if isinstance(source, str) else make_column(source, name)
+        if column.shape != (self.n,):
+            raise ValueError(f"The {name} have shape {column.shape}, but the data have {self.n} rows.")
+        _require_same_index([*self.columns, column])
+        return column
+
+    def arrays(self) -> Any:
+        """The data as a pytree of float64 arrays, less the columns that are not valid numbers."""
+
+        def read(column: Column) -> Any:
+            try:
+                return jnp.asarray(column.read())
+            except (TypeError, ValueError):
+                if not isinstance(self.tree, dict):
+                    raise
+                return None
+
+        tree = jax.tree.map(read, self.tree)
+        return {k: v for k, v in tree.items() if v is not None} if isinstance(tree, dict) else tree
+
+
+def _require_same_index(columns: Sequence[Column]) -> None:
+    indexed = [c for column in columns for c in column.parts or [column] if hasattr(c.source, "iloc")]
+    for column in indexed[1:]:
+        if not column.source.index.equals(indexed[0].source.index):
+            raise ValueError(
+                f"{indexed[0].name!r} and {column.name!r} have different pandas indexes, so it is unclear which "
+                "rows belong together. Align them, or pass .to_numpy() to pair them by position."
+            )
+
+
+def as_table(data: Any) -> Table:
+    if isinstance(data, Table):
+        return data
+    if isinstance(data, Data):
+        data = data.columns
+    elif _is_frame(data):
+        data = _frame_columns(data)
+    elif getattr(getattr(data, "dtype", None), "names", None):
+        data = {name: data[name] for name in data.dtype.names}
+    elif isinstance(data, list) and data and isinstance(data[0], Mapping):
+        data = {key: [record.get(key) for record in data] for key in data[0]}
+    elif hasattr(data, "collect"):
+        raise TypeError("The data are a lazy frame. Call .collect() on it first.")
+    elif isinstance(data, list) and not _is_column(data) and len({item.shape for item in data}) == 1:
+        raise TypeError(
+            "A list of arrays of one shape could be rows or columns. Use np.stack(data) for rows, and a tuple "
+            "or dict for columns."
+        )
+    leaves, treedef = jax.tree.flatten_with_path(data, is_leaf=_is_column)
+    columns = tuple(make_column(leaf, path_name(path_keys(path), "data")) for path, leaf in leaves)
+    if not columns or not any(column.shape[0] for column in columns):
+        raise ValueError("The data have no rows.")
+    for column in columns:
+        if column.shape[0] != columns[0].shape[0]:
+            raise ValueError(
+                f"Columns differ in length: {columns[0].name!r} has {columns[0].shape[0]} rows and "
+                f"{column.name!r} has {column.shape[0]}."
+            )
+    _require_same_index(columns)
+    return Table(treedef, columns)

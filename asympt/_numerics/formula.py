@@ -1,0 +1,137 @@
+"""A row function as scalar nodes that depend on θ through a few predictors."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from .graph import CAPTURED, FLOAT, ROW, THETA, Graph, Node, evaluate, upstream
+from .predictors import Predictor, find_predictors
+from .scalarise import MAX_NODES, NotScalar, Scalariser, array_of
+from .tracing import Trace
+
+# With k predictors there are k(k+1)/2 second derivatives to compile; past this, array code is better.
+MAX_PREDICTORS = 16
+
+
+class Formula:
+    """`outputs` are the flat values of the traced function. Raises `NotScalar` if it has no such form.
+
+    An input's `detail` is (what it reads, which array, flat position). Methods take the arrays as
+    `inputs = (captured, row)`.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self.graph = graph = Graph()
+        scalariser = Scalariser(graph)
+        theta, *avals = (var.aval for var in trace.jaxpr.invars)
+        avals = avals[len(trace.constants) :]
+        if sum(math.prod(aval.shape) for aval in [theta, *avals]) > MAX_NODES // 4:
+            raise NotScalar("it has too many inputs")
+
+        def inputs(reads: int, which: int, aval: Any) -> np.ndarray:
+            if not isinstance(aval.dtype, np.dtype):
+                raise NotScalar("it closes over a random key")
+            nodes = [graph.node("input", (), (reads, which, i), aval.dtype, reads) for i in range(aval.size)]
+            return array_of(nodes, aval.shape)
+
+        args = [inputs(THETA, 0, theta), *(scalariser.constants(c) for c in trace.constants)]
+        args += [inputs(CAPTURED, i, aval) for i, aval in enumerate(avals[: trace.captured_count])]
+        args += [inputs(ROW, i, aval) for i, aval in enumerate(avals[trace.captured_count :])]
+        self.size: int = theta.size
+        self.outputs: list[Node] = list(scalariser.call(trace.jaxpr, args)[0].flat)
+        self.predictors: list[Predictor] = find_predictors(graph, self.outputs)
+        if not 0 < len(self.predictors) <= MAX_PREDICTORS:
+            raise NotScalar(f"the parameters act through {len(self.predictors)} separate quantities")
+        graph.variables = self.variables = tuple(predictor.node for predictor in self.predictors)
+
+    def slopes(self, nodes: Sequence[Node]) -> list[list[Node]]:
+        """Derivatives of `nodes`, a list for each predictor."""
+        return [self.graph.derivatives(nodes, variable) for variable in self.variables]
+
+    @staticmethod
+    def loader(inputs: tuple[Sequence[Any], Sequence[Any]]) -> Callable[[Node], Array]:
+        def load(node: Node) -> Array:
+            reads, which, position = node.detail
+            array = jnp.asarray(inputs[reads == ROW][which])
+            return array.ravel()[position] if array.ndim else array
+
+        return load
+
+    def design(self, predictor: Predictor, inputs: Any) -> Array:
+        """A predictor's coefficients in one row, with runs of a data vector taken as slices."""
+
+        def run(item: tuple[int, Node]) -> Any:
+            place, node = item
+            sliceable = node.op == "input" and node.dtype == FLOAT
+            return (*node.detail[:2], node.detail[2] - place) if sliceable else None
+
+        parts = []
+        for key, items in itertools.groupby(enumerate(predictor.coefficients), run):
+            nodes = [node for _, node in items]
+            if key is None:
+                parts.append(jnp.stack(evaluate(nodes, {}, self.loader(inputs))))
+            else:
+                first = nodes[0].detail[2]
+                parts.append(jnp.ravel(inputs[key[0] == ROW][key[1]])[first : first + len(nodes)])
+        return jnp.concatenate(parts)
+
+    def predict(self, theta: Array, inputs: Any) -> list[Array]:
+        values = []
+        for predictor in self.predictors:
+            if predictor.is_parameter:
+                values.append(theta[predictor.parameters[0]])
+            else:
+                (offset,) = evaluate([predictor.offset], {}, self.loader(inputs))
+                values.append(self.design(predictor, inputs) @ take(theta, predictor.parameters) + offset)
+        return values
+
+    def at(self, nodes: Sequence[Node], predicted: Sequence[Array], inputs: Any) -> list[Array]:
+        """The values of `nodes`, which JAX differentiates, to any order, by the graph's own rules."""
+        stops = set(self.variables)
+        reached = upstream(nodes, lambda node: () if node in stops else node.args)
+        read = [node for node in reached if node.op == "input" and node not in stops]
+        arguments = (*self.variables, *read)
+        return self._function(tuple(nodes), arguments)(*predicted, *map(self.loader(inputs), read))
+
+    def _function(self, nodes: tuple[Node, ...], arguments: tuple[Node, ...]) -> Callable[..., list[Array]]:
+        @jax.custom_jvp
+        def function(*values: Array) -> list[Array]:
+            known: Mapping[Node, Array] = dict(zip(arguments, values, strict=True))
+            return [jnp.asarray(value, float) for value in evaluate(nodes, known, _no_other_input)]
+
+        @functools.partial(function.defjvp, symbolic_zeros=True)
+        def _(values: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:
+            terms = [
+                (i, slope, tangent)
+                for argument, tangent in zip(arguments, tangents, strict=True)
+                if not isinstance(tangent, SymbolicZero) and argument.dtype == FLOAT
+                for i, slope in enumerate(self.graph.derivatives(nodes, argument))
+                if slope is not self.graph.zero
+            ]
+            wanted = tuple(dict.fromkeys([*nodes, *(slope for _, slope, _ in terms)]))
+            found = dict(zip(wanted, self._function(wanted, arguments)(*values), strict=True))
+            moves = [jnp.zeros(())] * len(nodes)
+            for i, slope, tangent in terms:
+                moves[i] = moves[i] + found[slope] * tangent
+            return [found[node] for node in nodes], moves
+
+        return function
+
+
+def _no_other_input(node: Node) -> Array:
+    raise AssertionError(f"input {node.detail} was not supplied")
+
+
+def take(vector: Array, positions: Sequence[int]) -> Array:
+    """`vector[positions]` for increasing positions, as a slice where they are adjacent."""
+    if positions[-1] - positions[0] + 1 == len(positions):
+        return vector[positions[0] : positions[-1] + 1]
+    return vector[np.array(positions)]

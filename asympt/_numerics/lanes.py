@@ -1,0 +1,117 @@
+"""Control flow for code that is written for one fit and may run as one lane of a `vmap`.
+
+Most fits need only a short program. The long one, which diagnoses the rest, is slow to compile and to
+run, so a caller that can try again (an eager call, a study) leaves it out until some lane asks for it.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.extend.core import get_opaque_trace_state
+
+T = TypeVar("T")
+
+
+@custom_vmap
+def _mean_over_lanes(x: Array) -> Array:
+    return x
+
+
+@_mean_over_lanes.def_vmap
+def _mean_over_lanes_rule(axis_size: int, in_batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return _mean_over_lanes(jnp.mean(x, axis=0) if in_batched[0] else x), False
+
+
+def share_of_lanes(flag: Array) -> Array:
+    """The fraction of lanes in which `flag` holds. It is not batched, so `cond` on it really branches."""
+    return _mean_over_lanes(jnp.asarray(flag).astype(float))
+
+
+def any_lane(flag: Array) -> Array:
+    return share_of_lanes(flag) > 0
+
+
+def choose(flag: Array, chosen: T, other: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
+
+
+@dataclass
+class _Attempt:
+    stragglers: Array | float
+    trace: Any = field(default_factory=get_opaque_trace_state)
+    deferred: list[Array] = field(default_factory=list)
+
+
+_ATTEMPT: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
+
+
+def _current_attempt() -> _Attempt | None:
+    # A flag cannot leave an inner jit, vmap or loop, so there the long program is compiled in.
+    current = _ATTEMPT.get()
+    return current if current is not None and current.trace == get_opaque_trace_state() else None
+
+
+def attempt(fn: Callable[[], T], stragglers: Array | float = 0.0) -> tuple[T, Array]:
+    """Runs `fn` without its long programs. The flag says that the result is unfinished.
+
+    Iterations stop once no more than the share `stragglers` of the lanes is still running.
+    """
+    current = _Attempt(stragglers)
+    token = _ATTEMPT.set(current)
+    try:
+        result = fn()
+    finally:
+        _ATTEMPT.reset(token)
+    return result, jnp.any(jnp.array(current.deferred, dtype=bool))
+
+
+def attempting() -> bool:
+    return _current_attempt() is not None
+
+
+def straggler_share() -> Array | float:
+    current = _current_attempt()
+    return 0.0 if current is None else current.stragglers
+
+
+def defer(unfinished: Array) -> None:
+    """Reports an unfinished result to the enclosing `attempt`."""
+    current = _current_attempt()
+    assert current is not None
+    current.deferred.append(unfinished)
+
+
+def escalate(settled: Array, result: T, long_program: Callable[[], T]) -> T:
+    """`result` where it is `settled`, and otherwise what `long_program` gives."""
+    if attempting():
+        defer(~settled)
+        return result
+    return lax.cond(any_lane(~settled), lambda: choose(settled, result, long_program()), lambda: result)
+
+
+def map_lanes(fn: Callable[..., T], *args: Any) -> T:
+    """`vmap(fn)(*args)`, through which unfinished results still reach the enclosing `attempt`."""
+    if not attempting():
+        return jax.vmap(fn)(*args)
+    result, unfinished = jax.vmap(lambda *lane: attempt(lambda: fn(*lane)))(*args)
+    defer(jnp.any(unfinished))
+    return result
+
+
+def iterate(running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    """`while_loop` that passes unfinished results of `step` on to the enclosing `attempt`."""
+    if not attempting():
+        return lax.while_loop(running, step, state)
+    state, unfinished = lax.while_loop(
+        lambda carry: running(carry[0]) & ~carry[1],
+        lambda carry: attempt(lambda: step(carry[0])),
+        (state, jnp.array(False)),
+    )
+    defer(unfinished)
+    return state

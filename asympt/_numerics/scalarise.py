@@ -1,0 +1,291 @@
+"""Turns the jaxpr of a row function into scalar nodes. Arrays become NumPy arrays of nodes."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from .graph import FLOAT, NATIVE, THETA, Graph, Node
+from .tuning import bind
+
+MAX_NODES = 40_000
+
+
+class NotScalar(Exception):
+    """The function is better left as array code; the message says why."""
+
+
+def array_of(nodes: Sequence[Node], shape: Sequence[int]) -> np.ndarray:
+    result = np.empty(len(nodes), dtype=object)
+    result[:] = nodes
+    return result.reshape(shape)
+
+
+def _map(fn: Callable[..., Node], *arrays: np.ndarray) -> np.ndarray:
+    shape = np.broadcast_shapes(*(a.shape for a in arrays))
+    columns = [np.broadcast_to(a, shape).ravel() for a in arrays]
+    return array_of([fn(*args) for args in zip(*columns, strict=True)], shape)
+
+
+def _unflatten(flat: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    return [flat[end - math.prod(shape) : end] for shape, end in zip(shapes, ends, strict=True)]
+
+
+class Operation:
+    """A JAX operation that the graph has no rule for, as a function of flat lists of scalars."""
+
+    def __init__(self, scalariser: "Scalariser", eqn: Any, elementwise: bool) -> None:
+        self._scalariser, self.eqn = scalariser, eqn
+        self._shapes = [() if elementwise else v.aval.shape for v in eqn.invars]
+        self._rules: dict[Hashable, Any] = {}
+
+    def evaluate(self, args: Sequence[Any]) -> list[Any]:
+        arrays = [
+            jax.numpy.stack(parts).reshape(shape) if shape else parts[0]
+            for parts, shape in zip(_unflatten(args, self._shapes), self._shapes, strict=True)
+        ]
+        return [x for out in bind(self.eqn, *arrays) for x in (out.ravel() if out.ndim else [out])]
+
+    def tangents(self, args: Sequence[Node], tangents: Sequence[Node]) -> list[Node]:
+        """The outputs' tangents, by JAX's own rule for the operation, itself turned into nodes."""
+        primals, moves = (
+            [array_of(parts, shape) for parts, shape in zip(_unflatten(x, self._shapes), self._shapes, strict=True)]
+            for x in (args, tangents)
+        )
+        zero = self._scalariser.graph.zero
+        moving = tuple(i for i, move in enumerate(moves) if any(t is not zero for t in move.flat))
+        if moving not in self._rules:
+            self._rules[moving] = self._trace_rule(moving)
+        outputs = self._scalariser.call(self._rules[moving], [*primals, *(moves[i] for i in moving)])
+        return [node for output in outputs for node in output.flat]
+
+    def _trace_rule(self, moving: tuple[int, ...]) -> Any:
+        def rule(primals: list[Any], tangents: list[Any]) -> list[Any]:
+            def of_moving(*values: Any) -> list[Any]:
+                changed = dict(zip(moving, values, strict=True))
+                return bind(self.eqn, *(changed.get(i, primal) for i, primal in enumerate(primals)))
+
+            _, moved = jax.jvp(of_moving, [primals[i] for i in moving], tangents)
+            return [t if t.dtype == FLOAT else np.zeros(t.shape) for t in moved]
+
+        avals = [jax.ShapeDtypeStruct(s, v.aval.dtype) for s, v in zip(self._shapes, self.eqn.invars, strict=True)]
+        with jax.core.eval_context():
+            return jax.make_jaxpr(rule)(avals, [avals[i] for i in moving])
+
+
+def _broadcast_in_dim(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> np.ndarray:
+    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+
+
+_REARRANGEMENTS: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast_in_dim,
+    "slice": _slice,
+    "reshape": lambda x, *, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "squeeze": lambda x, *, dimensions, **_: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, *, permutation, **_: x.transpose(permutation),
+    "rev": lambda x, *, dimensions, **_: np.flip(x, dimensions),
+    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
+    "stack": lambda *xs, axis, **_: np.stack(xs, axis),
+    "unstack": lambda x, *, axis, **_: [np.moveaxis(x, axis, 0)[i, ...] for i in range(x.shape[axis])],
+    "split": lambda x, *, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "copy": lambda x, **_: x,
+}
+# Operations that only move their operands about, and which operands are positions.
+_INDEXING = {"gather": slice(1, 2), "dynamic_slice": slice(1, None), "scatter": slice(1, 2), "pad": slice(0)}
+_INDEXING["dynamic_update_slice"] = slice(2, None)
+_REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
+_REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}
+_RUNNING = {"cumsum": "add", "cumprod": "mul"}
+_ELEMENTWISE = frozenset(
+    "acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma div erf erf_inv "
+    "erfc exp2 expm1 floor is_finite lgamma log2 logistic nextafter polygamma pow rem round rsqrt sin sinh "
+    "sqrt tan tanh xor zeta igamma igammac igamma_grad_a regularized_incomplete_beta one_minus_square".split()
+)
+
+
+class Scalariser:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._operations: dict[Hashable, Operation] = {}
+
+    def constants(self, value: Any, dtype: Any = None) -> np.ndarray:
+        if isinstance(value, jax.core.Tracer):
+            raise NotScalar("a custom derivative closes over a traced value")
+        self._require_room(np.size(value))
+        value = np.asarray(value, dtype)
+        return array_of([self.graph.constant(x, value.dtype) for x in value.flat], value.shape)
+
+    def call(self, jaxpr: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        constants = [self.constants(c) for c in getattr(jaxpr, "consts", ())]
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+
+        def read(var: Any) -> np.ndarray:
+            return self.constants(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
+
+        for eqn in jaxpr.eqns:
+            avals = [v.aval for v in eqn.outvars]
+            if eqn.effects or not all(isinstance(getattr(a, "dtype", None), np.dtype) for a in avals):
+                raise NotScalar(f"it uses `{eqn.primitive.name}`")
+            self._require_room(sum(math.prod(aval.shape) for aval in avals))
+            result = self._equation(eqn, [read(v) for v in eqn.invars])
+            values.update(zip(eqn.outvars, result if isinstance(result, list) else [result], strict=True))
+        return [read(v) for v in jaxpr.outvars]
+
+    def _require_room(self, count: int) -> None:
+        if len(self.graph) + count > MAX_NODES:
+            raise NotScalar(f"one row takes more than {MAX_NODES:,} scalar operations")
+
+    def _equation(self, eqn: Any, args: list[np.ndarray]) -> Any:
+        graph, name, params = self.graph, eqn.primitive.name, eqn.params
+        if name in _REARRANGEMENTS:
+            return _REARRANGEMENTS[name](*args, **params)
+        if name in ("jit", "closed_call", "remat2", "checkpoint"):
+            return self.call(params.get("jaxpr") or params["call_jaxpr"], args)
+        if name == "custom_jvp_call":
+            return self._custom(eqn, args)
+        if name in _REDUCTIONS and args[0].size:
+            return self._reduce(_REDUCTIONS[name], args[0], params["axes"])
+        if name in _RUNNING and not params["reverse"]:
+            step = np.frompyfunc(lambda a, b: graph.apply(_RUNNING[name], a, b), 2, 1)
+            return step.accumulate(args[0], axis=params["axis"])
+        if name == "dot_general" and args[0].size:
+            return self._dot(args, params["dimension_numbers"], eqn.outvars[0].aval.dtype)
+        if name == "iota":
+            steps = self.constants(np.arange(params["shape"][params["dimension"]]), params["dtype"])
+            return _broadcast_in_dim(steps, shape=params["shape"], broadcast_dimensions=[params["dimension"]])
+        if name in _INDEXING and (moved := self._index(eqn, args)) is not None:
+            return moved
+        if (scalar_rule := self._scalar_rule(eqn)) is not None:
+            return _map(scalar_rule, *args)
+        flat = [node for arg in args for node in arg.flat]
+        if any(node.reads & THETA for node in flat) or any(arg.size == 0 for arg in args):
+            raise NotScalar(f"the parameters pass through `{name}`")
+        return self._outputs(eqn, "foreign", Operation(self, eqn, elementwise=False), lambda _: flat)
+
+    def _outputs(self, eqn: Any, op: str, operation: Operation, args: Callable[[int], list[Node]]) -> list[Any]:
+        avals = [v.aval for v in eqn.outvars]
+        dtypes = [aval.dtype for aval in avals for _ in range(math.prod(aval.shape))]
+        nodes = [self.graph.node(op, args(i), (operation, i), dtype) for i, dtype in enumerate(dtypes)]
+        shapes = [aval.shape for aval in avals]
+        return [array_of(parts, s) for parts, s in zip(_unflatten(nodes, shapes), shapes, strict=True)]
+
+    def _custom(self, eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+        results = self.call(eqn.params["call_jaxpr"], args)
+        inputs = [node for arg in args for node in arg.flat]
+        values = [node for result in results for node in result.flat]
+        if not any(node.reads for node in inputs):
+            return results
+        # A rule calls its own function again; that call must come out as the same nodes.
+        key = str(eqn.params.get("name")), tuple(inputs), tuple(values)
+        operation = self._operations.setdefault(key, Operation(self, eqn, elementwise=False))
+        self._require_room(len(values) * len(inputs))
+        return self._outputs(eqn, "custom", operation, lambda i: [values[i], *inputs])
+
+    def _scalar_rule(self, eqn: Any) -> Callable[..., Node] | None:
+        graph, name, dtype = self.graph, eqn.primitive.name, eqn.outvars[0].aval.dtype
+        if name in NATIVE:
+            return lambda *args: graph.apply(name, *(graph.convert(a, args[0].dtype) for a in args))
+        rules: dict[str, Callable[..., Node]] = {
+            "add_any": graph.add,
+            "sub": graph.subtract,
+            "neg": graph.negative,
+            "square": lambda x: graph.mul(x, x),
+            "integer_pow": lambda x: self._power(x, eqn.params["y"]),
+            "clamp": lambda low, x, high: graph.apply("min", graph.apply("max", x, low), high),
+            "convert_element_type": lambda x: graph.convert(x, dtype),
+            "select_n": self._select,
+        }
+        if name in rules or name not in _ELEMENTWISE:
+            return rules.get(name)
+        key = name, str(eqn.params), tuple(v.aval.dtype for v in eqn.invars)
+        operation = self._operations.setdefault(key, Operation(self, eqn, elementwise=True))
+
+        def elementwise(*args: Node) -> Node:
+            if name == "div" and dtype == FLOAT and (args[0].reads | args[1].reads) & THETA:
+                return graph.mul(args[0], graph.apply("reciprocal", args[1]))
+            if name == "pow" and args[1].op == "constant" and args[1].detail in range(-8, 9):
+                return self._power(args[0], int(args[1].detail))
+            return graph.node("foreign", args, (operation, 0), dtype)
+
+        return elementwise
+
+    def _power(self, x: Node, exponent: int) -> Node:
+        if exponent < 0:
+            return self._power(self.graph.apply("reciprocal", x), -exponent)
+        if exponent < 2:
+            return x if exponent else self.graph.constant(1, x.dtype)
+        return self.graph.mul(self._power(x, exponent // 2), self._power(x, exponent - exponent // 2))
+
+    def _select(self, which: Node, *cases: Node) -> Node:
+        graph = self.graph
+        if which.dtype == np.bool_:
+            return graph.where(which, cases[1], cases[0])
+        zero = graph.constant(0, cases[0].dtype)
+        picked = [
+            graph.where(graph.apply("eq", which, graph.constant(i, which.dtype)), case, zero)
+            for i, case in enumerate(cases)
+        ]
+        return graph.reduce("or" if zero.dtype == np.bool_ else "add", picked)
+
+    def _reduce(self, op: str, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+        x = np.moveaxis(x, axes, range(-len(axes), 0))
+        shape = x.shape[: x.ndim - len(axes)]
+        return array_of([self.graph.reduce(op, list(row)) for row in x.reshape(math.prod(shape), -1)], shape)
+
+    def _dot(self, args: list[np.ndarray], dimensions: Any, dtype: np.dtype) -> np.ndarray:
+        laid_out, free = [], []
+        for x, contracted, batch in zip(args, *dimensions, strict=True):
+            rest = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
+            sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, rest, contracted)]
+            x = _map(lambda node: self.graph.convert(node, dtype), x)
+            laid_out.append(x.transpose([*batch, *rest, *contracted]).reshape(sizes))
+            free += [x.shape[axis] for axis in rest]
+        left, right = laid_out
+        self._require_room(2 * left.size * right.shape[1])
+        sums = self._reduce("add", _map(self.graph.mul, left[:, :, None], right[:, None]), [3])
+        return sums.reshape([*(args[0].shape[axis] for axis in dimensions[1][0]), *free])
+
+    def _index(self, eqn: Any, args: list[np.ndarray]) -> np.ndarray | None:
+        """Runs the operation on the nodes' serial numbers, for each value of at most one unknown index."""
+        graph = self.graph
+        positions = range(len(args))[_INDEXING[eqn.primitive.name]]
+        unknown = {node for i in positions for node in args[i].flat if node.op != "constant"}
+        nodes = [node for i, arg in enumerate(args) if i not in positions for node in arg.flat]
+        if len(unknown) > 1 or not any(node.reads & THETA for node in nodes):
+            return None
+        if eqn.outvars[0].aval.dtype != FLOAT:
+            return None
+        # Serial numbers are kept apart from any value that a gather fills in.
+        first = 2.0**40
+        serial = {node: first + i for i, node in enumerate(nodes)}
+        trials = np.arange(-1, max(args[0].shape) + 1) if unknown else np.zeros(1, int)
+        self._require_room(2 * len(trials) * math.prod(eqn.outvars[0].aval.shape))
+
+        def numbers(i: int) -> np.ndarray:
+            if i not in positions:
+                return np.array([serial[node] for node in args[i].flat]).reshape(args[i].shape)
+            values = [[t if node in unknown else node.detail for node in args[i].flat] for t in trials]
+            return np.array(values, eqn.invars[i].aval.dtype).reshape(len(trials), *args[i].shape)
+
+        axes = [0 if i in positions else None for i in range(len(args))]
+        run = jax.vmap(lambda *xs: bind(eqn, *xs)[0], axes, axis_size=len(trials))
+        with jax.core.eval_context():
+            moved = np.asarray(jax.jit(run)(*map(numbers, range(len(args)))))
+        found = [nodes[int(x - first)] if first <= x < 2 * first else graph.constant(x) for x in moved.flat]
+        cases = array_of(found, moved.shape)
+        if not unknown:
+            return cases[0, ...]
+        (index,) = unknown
+        low, high = (graph.constant(t, index.dtype) for t in trials[[0, -1]])
+        which = graph.subtract(graph.apply("min", graph.apply("max", index, low), high), low)
+        return _map(lambda *options: self._select(which, *options), *(cases[t, ...] for t in range(len(trials))))

@@ -1,0 +1,1 @@
+"""Problems, the solver and its verdicts."""

@@ -1,0 +1,185 @@
+"""The short program: damped Newton, which settles regular problems and passes on all the others.
+
+It accepts a point only where the step has vanished and the curvature is definite, well conditioned and
+the same as at the point before. Separated data, ridges, boundaries and kinks fail one of those.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics import lanes
+from .._numerics.linalg import diagonal, irregular, matmul, positive_inverse, sandwich, with_identity
+from .._numerics.precision import EPS
+from .objective import Sums
+from .solution import Solution, Task, interior_solution
+from .status import Status
+
+_MAX_PASSES = 40
+# On the squared length of the step in standard errors. The step is then taken too, which squares it again.
+_TOLERANCE = 1e-17
+_MAX_INFLATION = 1e7
+
+
+class Linearisation(NamedTuple):
+    """Newton's step is `inverse`·`score`. `inflation` is 1 for orthogonal parameters and ∞ on a ridge."""
+
+    score: Array
+    inverse: Array
+    inflation: Array
+
+
+def linearise(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> Linearisation:
+    """Carries a pass over to the box, or with `free_scale` on to the chart's unconstrained coordinates."""
+    chart, free, maximises = task.chart, task.free, task.objective.program.maximises
+    score, bread = sums.score, sums.bread
+    if not chart.is_identity:
+        jacobian = chart.jacobian(u)
+        bread = bread @ jacobian
+        if maximises:
+            bread = jacobian.T @ bread - jax.hessian(lambda u: score @ chart.natural(u))(u)
+            score = score @ jacobian
+    if free_scale and chart.bounded.any():
+        slope, bend = chart.free_slopes(u)
+        bread = bread * slope[None, :]
+        if maximises:
+            score, bread = score * slope, bread * slope[:, None] - np.eye(len(u)) * (score * bend)[None, :]
+
+    if maximises:
+        bread = with_identity(bread, free)
+        inverse, definite = positive_inverse(bread)
+        inflation = jnp.where(definite, jnp.max(diagonal(bread) * diagonal(inverse)), np.inf)
+    else:
+        if task.whitener is None:
+            bread = with_identity(bread, free)
+            inverse = jnp.linalg.inv(bread)
+        else:
+            tall = task.whitener @ bread
+            if free is not None:
+                tall = jnp.concatenate([jnp.where(free[None, :], tall, 0.0), jnp.diag((~free).astype(float))])
+            q, r = jnp.linalg.qr(tall)
+            inverse = jax.scipy.linalg.solve_triangular(r, q[: len(task.whitener)].T @ task.whitener)
+        inflation = jnp.max(jnp.sum(jnp.abs(inverse * bread.T), 1))
+    if free is not None:
+        inverse = jnp.where(free[:, None], inverse, 0.0)
+        score = score if task.whitener is not None else jnp.where(free, score, 0.0)
+    return Linearisation(score, inverse, inflation)
+
+
+def to_natural(task: Task, u: Array, inverse: Array) -> Array:
+    """An inverse bread of the box's coordinates as that of θ."""
+    if task.chart.is_identity:
+        return inverse
+    jacobian = task.chart.jacobian(u)
+    return jacobian @ inverse @ jacobian.T if task.objective.program.maximises else jacobian @ inverse
+
+
+def invert_information(task: Task, u: Array, information: Array) -> tuple[Array, Array]:
+    """The inverse of an information matrix of θ within the constraints, and its inflation."""
+    sums = Sums(jnp.zeros(len(information)), information, None, None)
+    _, inverse, inflation = linearise(task, u, sums, free_scale=False)
+    return to_natural(task, u, inverse), inflation
+
+
+def value_of(task: Task, sums: Sums) -> Array:
+    if sums.value is not None:
+        return sums.value
+    return -0.5 * jnp.sum((sums.score if task.whitener is None else task.whitener @ sums.score) ** 2)
+
+
+class _Point(NamedTuple):
+    z: Array
+    value: Array
+    inverse: Array
+    step: Array
+    # A rough standard error of each coordinate, and the squared length of the step in such errors.
+    unit: Array
+    distance: Array
+    sound: Array
+
+
+class _State(NamedTuple):
+    best: _Point
+    move: Array
+    passes: Array
+    settled: Array
+    running: Array
+
+
+def newton(task: Task, active: Array) -> tuple[Solution, Array]:
+    """The best point found, and whether it is settled as a regular solution."""
+    objective, chart, program = task.objective, task.chart, task.objective.program
+    sums_at, count = objective.passes(), objective.count
+    largest_scale = objective.mass / count if program.is_likelihood else np.inf
+    stragglers = lanes.straggler_share()
+
+    def in_box(z: Array) -> Array:
+        return chart.from_free(z) if task.free is None else jnp.where(task.free, chart.from_free(z), task.start)
+
+    def advance(state: _State) -> _State:
+        best, first = state.best, state.passes == 0
+        z = best.z + state.move
+        u = in_box(z)
+        sums = sums_at(chart.natural(u))
+        score, inverse, inflation = linearise(task, u, sums, free_scale=True)
+        step, value = matmul(inverse, score), value_of(task, sums)
+        if sums.spread is None:
+            scale = jnp.minimum(jnp.abs(value) / count, largest_scale) + 1e-300
+            unit = jnp.sqrt(scale * diagonal(inverse))
+            distance = jnp.sum(step * score) / scale
+            steady = jnp.all(jnp.abs(diagonal(inverse - best.inverse)) <= 0.02 * diagonal(inverse))
+            # Near the top, rounding in the value can hide a gain that the gradient still shows.
+            better = (value > best.value) | (best.distance < 1e-8) | ((best.distance < 1e-2) & (distance < 1e-4))
+        else:
+            unit = jnp.sqrt(matmul(inverse**2, sums.spread)) + 1e-6 * jnp.abs(z) + 1e-150
+            distance = jnp.sum((step / unit) ** 2)
+            steady = jnp.all(matmul((inverse - best.inverse) ** 2, sums.spread) <= (0.02 * unit) ** 2)
+            # Deuflhard's test, which does not depend on how the equations are scaled.
+            better = (jnp.sum((matmul(best.inverse, score) / best.unit) ** 2) < best.distance) | (best.distance < 1e-8)
+        trial = _Point(z, value, inverse, step, unit, distance, inflation < _MAX_INFLATION)
+        accepted = state.running & jnp.isfinite(value + distance) & (first | better)
+        best = lanes.choose(accepted, trial, best)
+
+        steady &= ~first
+        vanished = (distance < _TOLERANCE) | jnp.all(jnp.abs(step) <= 2 * EPS * jnp.abs(z))
+        settled = accepted & vanished & steady & trial.sound
+        # A zero gradient proves nothing until the curvature has been seen from a second point.
+        unproven = (vanished | (distance < 1e-12)) & ~steady
+        move = step + jnp.where(unproven, (1e-5 * unit + 1e-13 * jnp.abs(z)) * irregular(len(z)), 0.0)
+        if chart.bounded.any():
+            move = move / jnp.maximum(1.0, jnp.max(jnp.where(chart.bounded, jnp.abs(move), 0.0)) / 2.5)
+        move = jnp.where(accepted, move, 0.25 * state.move)
+        hopeless = jnp.where(accepted, (distance < 1e-8) & ~trial.sound, first)
+        running = state.running & ~settled & ~hopeless
+        return _State(best, move, state.passes + 1, state.settled | settled, running)
+
+    z = chart.to_free(task.start)
+    if task.free is not None:
+        z = jnp.where(task.free, z, 0.0)
+    zeros, no = jnp.zeros_like(z), jnp.array(False)
+    inverse = jnp.zeros((len(z), len(z) if program.maximises else program.equation_count))
+    blank = _Point(z, jnp.array(-np.inf, float), inverse, zeros, zeros, jnp.array(np.inf, float), no)
+    end = lax.while_loop(
+        lambda state: (state.passes < _MAX_PASSES) & (lanes.share_of_lanes(state.running) > stragglers),
+        advance,
+        _State(blank, zeros, jnp.array(0), no, active),
+    )
+
+    best, settled = end.best, end.settled
+    u = in_box(best.z + jnp.where(settled, best.step, 0.0))
+    inverse, step = best.inverse, best.step
+    if chart.bounded.any():
+        slope, _ = chart.free_slopes(u)
+        inverse, step = inverse * slope[:, None], step * slope
+        inverse = inverse * slope[None, :] if program.maximises else inverse
+    inverse = to_natural(task, u, inverse)
+    theta = chart.natural(u)
+    variance = sandwich(inverse, objective.meat(theta))
+    if program.maximises and not program.is_likelihood:
+        # A criterion has no scale of its own, so its step is measured against the sandwich.
+        step = step if chart.is_identity else chart.jacobian(u) @ step
+        settled &= jnp.all(step**2 <= 1e-12 * diagonal(variance) + (4 * EPS * theta) ** 2)
+    return interior_solution(task, u, best.value, inverse, variance, jnp.int32(Status.OK)), settled

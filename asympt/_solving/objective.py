@@ -1,0 +1,173 @@
+"""A program together with weighted rows: what the solver and the covariances work on."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._numerics.graph import Node
+from .._numerics.sums import Rows, chunk_length, sum_chunks, weigh
+from .program import Program
+
+T = TypeVar("T")
+
+
+class Sums(NamedTuple):
+    """One pass over the rows. `score` is Σψ, for a maximand its gradient, and `bread` is −∂score/∂θ.
+
+    A maximand has its `value`; equations have `spread`, each one's sum of squares.
+    """
+
+    score: Array
+    bread: Array
+    value: Array | None
+    spread: Array | None
+
+
+class Objective(eqx.Module):
+    """Σ wᵢ·term(θ, rowᵢ), for flat θ on the natural scale.
+
+    A law is this with quadrature weights, and a bootstrap sample this with counts. Weights are frequencies
+    unless `sampling`, and a row of weight 0 is absent.
+    """
+
+    program: Program = eqx.field(static=True)
+    captured: tuple[Array, ...]
+    columns: tuple[Array, ...]
+    weights: Array | None = None
+    sampling: bool = eqx.field(static=True, default=False)
+
+    def reweighted(self, weights: Array) -> "Objective":
+        """The objective with each row's weight multiplied by `weights`."""
+        return dataclasses.replace(self, weights=weights if self.weights is None else self.weights * weights)
+
+    @property
+    def length(self) -> int:
+        """How many terms there are, with those that have no weight."""
+        return self.program.trace.shape[0] if self.program.whole_sample else len(self.columns[0])
+
+    @property
+    def count(self) -> Array:
+        """The number of observations."""
+        if self.weights is None:
+            return jnp.asarray(float(self.length))
+        return jnp.sum(self.weights != 0).astype(float) if self.sampling else jnp.sum(self.weights)
+
+    @property
+    def mass(self) -> Array:
+        """The sum of the weights."""
+        return jnp.asarray(float(self.length)) if self.weights is None else jnp.sum(self.weights)
+
+    @property
+    def meat_weights(self) -> Array | None:
+        return self.weights**2 if self.sampling and self.weights is not None else self.weights
+
+    def is_valid(self) -> Array:
+        checks = [jnp.all(jnp.isfinite(column)) for column in self.columns]
+        if self.weights is not None:
+            checks.append(jnp.all(jnp.isfinite(self.weights) & (self.weights >= 0)))
+        return jnp.all(jnp.stack(checks))
+
+    def map_rows(self, fn: Callable[[Any], T]) -> T:
+        """`fn(inputs)` for every row, where `inputs` is what the methods of `Program` take."""
+        return jax.vmap(lambda row: fn((self.captured, row)))(self.columns)
+
+    def outputs(self, theta: Array) -> Array:
+        """The user's function, a flat row of values for each term."""
+        if self.program.whole_sample:
+            return self.program.output(theta, (self.captured, self.columns))[:, None]
+        return self.map_rows(lambda inputs: self.program.output(theta, inputs))
+
+    def terms(self, theta: Array) -> Array:
+        """Unweighted terms: (n,) of a maximand, or (n, m) of equations."""
+        return jax.vmap(self.program.term_from)(self.outputs(theta))
+
+    def total(self, theta: Array) -> Array:
+        return jnp.sum(weigh(self.terms(theta), self.weights), 0)
+
+    def score(self, theta: Array) -> Array:
+        """Σ wψ, for a maximand its gradient."""
+        return jax.grad(self.total)(theta) if self.program.maximises else self.total(theta)
+
+    def scores(self, theta: Array) -> Array:
+        """Each row's unweighted ψ, (n, m)."""
+        if not self.program.maximises:
+            return self.terms(theta)
+        if self.program.whole_sample:
+            return jax.jacfwd(self.terms)(theta)
+        return self.map_rows(lambda inputs: jax.grad(self.program.term)(theta, inputs))
+
+    def in_chunks(self, fn: Callable[["Objective"], T], width: int = 0) -> T:
+        """Σ fn(part) over parts of the rows, sized as if each row had `width` more numbers."""
+        if self.program.whole_sample:
+            return fn(self)
+        return sum_chunks(
+            lambda columns, weights: fn(dataclasses.replace(self, columns=tuple(columns), weights=weights)),
+            self.columns,
+            self.weights,
+            chunk_length(self.columns, width),
+        )
+
+    def passes(self) -> Callable[[Array], Sums]:
+        """The function from θ to its `Sums`. Make it outside a loop: that is when the data are prepared."""
+        if self.program.formula is None:
+            return lambda theta: self.in_chunks(lambda part: part._array_sums(theta), self.program.layout.size)
+        if self.length <= chunk_length(self.columns):
+            return self._formula_pass()
+        return lambda theta: self.in_chunks(lambda part: part._formula_pass()(theta))
+
+    def _array_sums(self, theta: Array) -> Sums:
+        def score_and_more(theta: Array) -> tuple[Array, tuple[Array, Any, Any]]:
+            if self.program.maximises:
+                value, score = jax.value_and_grad(self.total)(theta)
+                return score, (score, value, None)
+            terms = self.terms(theta)
+            score = jnp.sum(weigh(terms, self.weights), 0)
+            return score, (score, None, jnp.sum(weigh(terms**2, self.meat_weights), 0))
+
+        slope, (score, value, spread) = jax.jacfwd(score_and_more, has_aux=True)(theta)
+        return Sums(score, -slope, value, spread)
+
+    def _rows(self, nodes: Sequence[Node], weights: Array | None) -> Rows:
+        assert self.program.formula is not None
+        return Rows(self.program.formula, nodes, self.captured, self.columns, weights)
+
+    def _formula_pass(self) -> Callable[[Array], Sums]:
+        found = self.program.derivatives
+        assert found is not None
+        nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.bends.values()]
+        rows = self._rows(nodes, self.weights)
+
+        def sums(theta: Array) -> Sums:
+            values = rows.values(theta, nodes)
+            slopes = jnp.stack([rows.vector(column, values) for column in zip(*found.slopes, strict=True)])
+            totals = jnp.stack([rows.total(values[term]) for term in found.terms])
+            if self.program.maximises:
+                return Sums(slopes[0], -rows.symmetric(found.bends, values), totals[0], None)
+            spread = [jnp.sum(weigh(values[term] ** 2, self.meat_weights)) for term in found.terms]
+            return Sums(totals, -slopes, None, jnp.stack(spread))
+
+        return sums
+
+    def gram(self, rows: Array) -> Array:
+        """Σ rowᵢ·rowᵢᵀ, weighted as the variance of a weighted sum of independent rows is."""
+        present = rows if self.weights is None else jnp.where(self.weights[:, None] != 0, rows, 0.0)
+        return weigh(rows, self.meat_weights).T @ present
+
+    def meat(self, theta: Array, through: Array | None = None) -> Array:
+        """Σ ψψᵀ, or that of `through`·ψ, which stays accurate when ψ's entries are nearly collinear."""
+        formula, found = self.program.formula, self.program.derivatives
+
+        def of_part(part: Objective) -> Array:
+            if formula is None or found is None or through is not None or not self.program.maximises:
+                return part.gram(part.scores(theta) if through is None else part.scores(theta) @ through.T)
+            pairs = {(a, b): formula.graph.mul(found.slopes[a][0], found.slopes[b][0]) for a, b in found.bends}
+            nodes = list(pairs.values())
+            sums = part._rows(nodes, part.meat_weights)
+            return sums.symmetric(pairs, sums.values(theta, nodes))
+
+        return self.in_chunks(of_part)

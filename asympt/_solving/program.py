@@ -1,0 +1,171 @@
+"""A problem prepared for one shape of parameters and rows: traced, checked and analysed, once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._numerics.chart import Chart, make_chart
+from .._numerics.data import Table
+from .._numerics.fingerprint import Cache
+from .._numerics.formula import Formula
+from .._numerics.graph import Node
+from .._numerics.layout import Layout
+from .._numerics.scalarise import NotScalar
+from .._numerics.tracing import Trace, trace
+from .problems import Form, Problem
+
+# More equations than this compile faster, and run no slower, as array code.
+_MAX_SCALAR_EQUATIONS = 40
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    """Nodes for a row's term and its derivatives in the formula's predictors.
+
+    For a maximand `terms` has one node, `slopes[a]` its derivative in predictor a, and `bends[a, b]` its
+    second derivatives for b ≤ a. For equations `slopes[a]` has a node for each, and there are no `bends`.
+    """
+
+    terms: list[Node]
+    slopes: list[list[Node]]
+    bends: dict[tuple[int, int], Node]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Without a `formula`, JAX differentiates the function as array code, and `path` says why."""
+
+    form: Form
+    role: str
+    is_likelihood: bool
+    whole_sample: bool
+    layout: Layout
+    chart: Chart
+    trace: Trace
+    formula: Formula | None
+    derivatives: Derivatives | None
+    path: str
+
+    @property
+    def maximises(self) -> bool:
+        return self.form in ("maximand", "residual")
+
+    @property
+    def equation_count(self) -> int:
+        return self.layout.size if self.maximises else math.prod(self.trace.shape)
+
+    def predict(self, theta: Array, inputs: Any) -> Array:
+        """The numbers through which θ acts on one row."""
+        return theta if self.formula is None else jnp.stack(self.formula.predict(theta, inputs))
+
+    def output_at(self, predicted: Any, inputs: Any) -> Array:
+        """The user's function on one row, flat."""
+        if self.formula is None:
+            return self.trace(predicted, *inputs).ravel()
+        return jnp.stack(self.formula.at(self.formula.outputs, list(predicted), inputs))
+
+    def output(self, theta: Array, inputs: Any) -> Array:
+        return self.output_at(theta if self.formula is None else self.formula.predict(theta, inputs), inputs)
+
+    def term_from(self, output: Array) -> Array:
+        """A row's term of the maximand, or its vector of equations."""
+        if self.form == "residual":
+            return -0.5 * jnp.sum(output * output)
+        return output[0] if self.form == "maximand" else output
+
+    def term(self, theta: Array, inputs: Any) -> Array:
+        return self.term_from(self.output(theta, inputs))
+
+    def read(self, table: Table) -> tuple[Any, ...]:
+        return tuple(table.columns[position].read(dtype) for position, dtype in self.trace.reads)
+
+
+def _check_shape(problem: Problem, shape: Sequence[int], chart: Chart) -> None:
+    count, size = math.prod(shape), chart.size
+    if problem.whole_sample:
+        if len(shape) != 1:
+            raise ValueError(f"The {problem.role} must return a vector of terms, not an array of shape {shape}.")
+    elif problem.form == "maximand" and count != 1:
+        raise ValueError(
+            f"The {problem.role} gets one row and must return one number, but it returns shape {shape}. Sum over "
+            "the parts of a row if it has several, and do not refer to the whole data set inside it."
+        )
+    elif problem.form == "equations" and count != size:
+        advice = " For more equations than parameters, use ap.Moments." if count > size else ""
+        raise ValueError(f"The {problem.role} returns {count} equations for {size} parameters.{advice}")
+    elif problem.form == "moments" and count < size:
+        raise ValueError(f"The {problem.role} returns {count} moments, too few for {size} parameters.")
+
+
+def _differentiate(formula: Formula, form: Form) -> Derivatives:
+    graph, terms = formula.graph, formula.outputs
+    if form in ("equations", "moments"):
+        if len(terms) > _MAX_SCALAR_EQUATIONS:
+            raise NotScalar(f"it has more than {_MAX_SCALAR_EQUATIONS} equations")
+        return Derivatives(terms, formula.slopes(terms), {})
+    if form == "residual":
+        terms = [graph.mul(graph.constant(-0.5), graph.reduce("add", [graph.mul(r, r) for r in terms]))]
+    slopes = formula.slopes(terms)
+    bends = {
+        (a, b): graph.derivatives(slopes[b], variable)[0]
+        for a, variable in enumerate(formula.variables)
+        for b in range(a + 1)
+    }
+    return Derivatives(terms, slopes, bends)
+
+
+def _describe(formula: Formula) -> str:
+    widths = [len(p.parameters) for p in formula.predictors if not p.is_parameter]
+    lone = len(formula.predictors) - len(widths)
+    if not widths:
+        return f"row-wise: scalar derivatives in {lone} parameter{'s' * (lone > 1)}"
+    others = f", and {lone} other parameter{'s' * (lone > 1)}" * (lone > 0)
+    return f"linear predictor: {' and '.join(map(str, widths))} coefficients{others}"
+
+
+def _build(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
+    chart = make_chart(problem.constraints, layout)
+    traced, captured = trace(problem.function, layout, table, problem.role, whole=problem.whole_sample)
+    _check_shape(problem, traced.shape, chart)
+    if not traced.reads:
+        raise ValueError(
+            f"The {problem.role} does not use its second argument. It must compute from the data that it is "
+            "given, not from arrays defined outside it."
+        )
+    try:
+        if problem.whole_sample:
+            raise NotScalar("its terms depend on the whole sample")
+        formula = Formula(traced)
+        analysis: Any = formula, _differentiate(formula, problem.form), _describe(formula)
+    except NotScalar as reason:
+        analysis = None, None, f"general: {reason}"
+    except (NotImplementedError, ValueError) as error:
+        raise TypeError(
+            f"JAX cannot differentiate the {problem.role}: {error}. asympt.special has versions of the special "
+            "functions that it can."
+        ) from error
+    flags = problem.form, problem.role, problem.is_likelihood, problem.whole_sample
+    return Program(*flags, layout, chart, traced, *analysis), captured
+
+
+_PROGRAMS: Cache[tuple[Program, tuple[Any, ...]]] = Cache(256)
+
+
+def prepare(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
+    """The program, and the traced values that the problem's function closes over."""
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            f"The problem must be an ap.Model, ap.Criterion, ap.Equations or the like, not {problem!r}. "
+            "Wrap a log-density as ap.Model(logpdf)."
+        )
+    shapes = tuple(column.shape[0 if problem.whole_sample else 1 :] for column in table.columns)
+    return _PROGRAMS.fetch(
+        (problem.function, problem.constraints),
+        (type(problem), layout, table.treedef, shapes),
+        lambda: _build(problem, layout, table),
+        keep=lambda built: not built[1],
+    )

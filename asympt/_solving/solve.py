@@ -1,0 +1,83 @@
+"""The solver's entry point, and the derivative of its answer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics import lanes
+from .._numerics.linalg import with_identity
+from .landscape import landscape_at
+from .newton import linearise, newton, to_natural, value_of
+from .objective import Sums
+from .search import search
+from .solution import Solution, Task
+from .status import Status, first_status
+from .verdict import judge
+
+
+def input_status(task: Task) -> Array:
+    return first_status(
+        (~task.objective.is_valid(), Status.INVALID_DATA),
+        (~jnp.all(task.chart.inside(task.start)), Status.INVALID_START),
+    )
+
+
+def solve(task: Task) -> Solution:
+    """Solves `task`, and says in the status what was found. It never raises on account of the values."""
+    fixed_task = lax.stop_gradient(task)
+    invalid = input_status(fixed_task)
+    usable = invalid == int(Status.OK)
+    quick, settled = newton(fixed_task, usable)
+    quick = lanes.choose(usable, quick, failed(quick, invalid))
+    settled |= ~usable
+
+    def thorough() -> Solution:
+        landscape = landscape_at(fixed_task, fixed_task.start)
+        return judge(landscape, search(landscape, quick.point, ~settled))
+
+    return with_implicit_derivative(lanes.escalate(settled, quick, thorough), task)
+
+
+def failed(solution: Solution, status: Array) -> Solution:
+    blank = jax.tree.map(lambda x: jnp.full_like(x, np.nan) if x.dtype == float else x, solution)
+    return blank._replace(status=status, blame=jnp.zeros_like(solution.blame))
+
+
+@jax.custom_jvp
+def with_implicit_derivative(solution: Solution, task: Task) -> Solution:
+    """`solution`, moving with the task's data and captured values as the implicit function theorem says."""
+    return solution
+
+
+def _stationarity(u: Array, task: Task) -> Array:
+    def score(u: Array) -> Array:
+        return task.objective.score(task.chart.natural(u))
+
+    if task.objective.program.maximises:
+        return score(u) @ task.chart.jacobian(u)
+    if task.whitener is None:
+        return score(u)
+    return (task.whitener @ score(u)) @ (task.whitener @ jax.jacfwd(score)(u))
+
+
+@with_implicit_derivative.defjvp
+def _implicit_rule(primals: tuple[Solution, Task], tangents: tuple[Solution, Task]) -> tuple[Solution, Solution]:
+    solution, task = with_implicit_derivative(*primals), primals[1]
+    u, task_move = solution.point, tangents[1]
+    free = task.movable & ~solution.at_bound
+    held_move = jnp.where(task.movable, 0.0, task_move.start)
+    _, push = jax.jvp(_stationarity, (u, task), (held_move, task_move))
+    slope = with_identity(jax.jacfwd(_stationarity)(u, task), free)
+    move = held_move - jnp.linalg.inv(slope) @ jnp.where(free, push, 0.0)
+
+    def restate(u: Array, task: Task) -> dict[str, Array]:
+        objective, theta = task.objective, task.chart.natural(u)
+        value = objective.total(theta) if objective.program.maximises else None
+        sums = Sums(objective.score(theta), -jax.jacfwd(objective.score)(theta), value, None)
+        inverse = to_natural(task, u, linearise(task._replace(free=free), u, sums, free_scale=False).inverse)
+        variance = objective.meat(theta, through=inverse)
+        return {"theta": theta, "value": value_of(task, sums), "inverse_bread": inverse, "sandwich": variance}
+
+    _, moves = jax.jvp(restate, (u, task), (move, task_move))
+    return solution, tangents[0]._replace(point=move, **moves)

@@ -1,0 +1,73 @@
+"""Why an estimate, or its errors, cannot be trusted."""
+
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """The verdict on a fit. From 1 to 9 the estimate is valid and its Wald errors are not; from 10, neither is."""
+
+    OK = 0
+    BOUNDARY = 1
+    NOT_REGULAR = 2
+    BAD_VARIANCE = 3
+    NO_EXPECTATION = 4
+    INVALID_DATA = 10
+    INVALID_START = 11
+    NOT_CONVERGED = 12
+    NO_MAXIMUM = 13
+    NO_ROOT = 14
+    NOT_IDENTIFIED = 15
+    INDEFINITE = 16
+    OUTSIDE_DOMAIN = 17
+    INACCURATE = 18
+    FAILED = 19
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "The estimate and its errors are valid.",
+    Status.BOUNDARY: "The estimate is on the boundary of its domain, where Wald errors do not apply. "
+    "Use a likelihood-ratio test or a profile interval.",
+    Status.NOT_REGULAR: "The estimate is not regular: the criterion is not quadratic around it, so Wald errors "
+    "do not apply. Use a parametric bootstrap.",
+    Status.BAD_VARIANCE: "The variance estimate is negative or undefined. Try another `cov`, or more clusters.",
+    Status.NO_EXPECTATION: "The expected information could not be computed. Check that the density integrates "
+    "to one over `support`, or use cov='observed'.",
+    Status.INVALID_DATA: "The data or the weights have NaN, infinite or otherwise invalid values.",
+    Status.INVALID_START: "The start is outside its domain, or the function is not finite there. Change `init`.",
+    Status.NOT_CONVERGED: "The solver stopped before it reached a solution. Try another `init`, and declare "
+    "`constraints` for parameters with a limited range.",
+    Status.NO_MAXIMUM: "There is no finite maximum from this start: the criterion keeps rising, as it does for "
+    "separated data or a collapsing mixture component. Drop, fix or penalise the parameter, or change `init`.",
+    Status.NO_ROOT: "No root of the equations was found. Check that one exists, or try another `init`.",
+    Status.NOT_IDENTIFIED: "The parameters are not identified: some combination of them has no effect. Remove a "
+    "redundant column or parameter, or hold one with `fixed`.",
+    Status.INDEFINITE: "The information is singular or not positive definite, so there is no valid step. Use a "
+    "better `init`, or information='expected'.",
+    Status.OUTSIDE_DOMAIN: "The step landed outside the parameters' domain. Use a better `init`.",
+    Status.INACCURATE: "A numerical integral in the function missed its tolerance. Give it more nodes.",
+    Status.FAILED: "The estimator reported a failure, or returned a value that is not finite.",
+}
+
+
+class FitWarning(UserWarning):
+    """An estimate or its errors are not valid."""
+
+
+def estimate_is_valid(status: Any) -> Any:
+    return status < int(Status.INVALID_DATA)
+
+
+def first_status(*cases: tuple[Any, Any]) -> Array:
+    """The status paired with the first condition that holds, or OK."""
+    status = jnp.int32(Status.OK)
+    for condition, value in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
+    return status

@@ -1,0 +1,1 @@
+"""Side-by-side timings of asympt and its peers: `python -m benchmarks`."""
