@@ -3,7 +3,7 @@
 Importing this package turns on JAX's float64.
 """
 
-import importlib
+import importlib.util
 from typing import Any
 
 from ._numerics.precision import enable_float64
@@ -18,7 +18,6 @@ from ._fitting.information import observed_information, scores
 from ._fitting.one_step import one_step
 from ._fitting.result import Fit
 from ._fitting.weights import Frequency, Sampling
-from ._montecarlo.study import Study, simulate
 from ._numerics.data import Data
 from ._numerics.domains import counts, finite, interval, ordered, positive, positive_definite, real, simplex
 from ._solving.model import Model
@@ -34,4 +33,9 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, to keep the import quick.
     if name in _SUBPACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
+    for layer in ("_solving", "_fitting", "_montecarlo", "_inference"):
+        if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{layer}.exports"):
+            exports = importlib.import_module(f"{__name__}.{layer}.exports")
+            if hasattr(exports, name):
+                return getattr(exports, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -94,7 +94,9 @@ class _JaxDraws:
 
 
 def _workload(term, law, start, **rest):
-    return Workload(term, lambda key: law(jnp, _JaxDraws(key)), lambda rng: law(np, rng), np.array(start, float), **rest)
+    return Workload(
+        term, lambda key: law(jnp, _JaxDraws(key)), lambda rng: law(np, rng), np.array(start, float), **rest
+    )
 
 
 def _mixture_law(xp, rng):

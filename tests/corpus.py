@@ -36,7 +36,11 @@ def load(name):
 def load_nist(path):
     """Rows of (start 1, start 2, certified value, certified error), and the data with y first."""
     text = reference_file(path).read_text()
-    rows = [line.split() for line in re.findall(r"(?m)^\s*b\d+\s*=(.*)$|^\s*B\d+\s+(\S+\s+\S+)\s*$", text) for line in [max(line)]]
+    rows = [
+        line.split()
+        for line in re.findall(r"(?m)^\s*b\d+\s*=(.*)$|^\s*B\d+\s+(\S+\s+\S+)\s*$", text)
+        for line in [max(line)]
+    ]
     data = text[text.rindex("Data:") :].splitlines()[1:]
     return np.array(rows, float), np.array([line.split() for line in data if line.strip()], float)
 
@@ -152,7 +156,9 @@ CASES = {
         ap.Model(_mixture, constraints={"p": ap.interval(0, 1), **_SCALES}), ("mu2", *_SCALES), start={"p": 0.5}
     ),
     "gev_portpirie": Case(ap.Model(_gev, constraints={"sigma": ap.positive}), ("sigma",)),
-    "garch_dem2gbp": Case(ap.Joint(_garch, constraints=dict.fromkeys(["omega", "alpha", "beta"], ap.positive)), ("omega",)),
+    "garch_dem2gbp": Case(
+        ap.Joint(_garch, constraints=dict.fromkeys(["omega", "alpha", "beta"], ap.positive)), ("omega",)
+    ),
     "cox_rossi": Case(ap.Joint(_cox)),
     "ols_petersen": Case(_ols("y")),
     "hac_frozenjuice": Case(_ols("chg")),

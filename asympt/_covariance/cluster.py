@@ -18,7 +18,11 @@ from .._solving.solution import Solution, Task
 from .base import Covariance, Robust, Variance
 
 _MAX_WAYS = 6
-_CORRECTIONS = {"groups": "times G/(G-1)", "regression": "times G/(G-1) and (n-1)/(n-k)", "none": "no small-sample factor"}
+_CORRECTIONS = {
+    "groups": "times G/(G-1)",
+    "regression": "times G/(G-1) and (n-1)/(n-k)",
+    "none": "no small-sample factor",
+}
 
 
 def label_codes(labels: Any) -> Any:

@@ -61,7 +61,9 @@ class HAC(Robust):
             raise ValueError(f"`kernel` must be one of {list(_KERNELS)}, not {kernel!r}.")
         if lags is not None and not is_traced(lags):
             if isinstance(lags, str) or not 0 <= lags < np.inf:
-                raise ValueError(f"`lags` must be a number that is at least 0, or None for an automatic one, not {lags!r}.")
+                raise ValueError(
+                    f"`lags` must be a number that is at least 0, or None for an automatic one, not {lags!r}."
+                )
             lags = np.float64(lags)
         self.lags, self.kernel, self.adjust = lags, kernel, adjust
 

@@ -85,5 +85,10 @@ class Heteroskedastic(Robust):
         return Variance(solution.sandwich * factor)
 
     def describe(self, detail: float) -> str:
-        corrections = ("no small-sample factor", "times n/(n-k)", "leverage to the power 1/2", "leverage to the power 1")
+        corrections = (
+            "no small-sample factor",
+            "times n/(n-k)",
+            "leverage to the power 1/2",
+            "leverage to the power 1",
+        )
         return f"sandwich HC{self.number}, observed bread, {corrections[self.number]}"

@@ -76,7 +76,14 @@ class WaldEstimate(eqx.Module):
         statistic = estimate / np.where(se > 0, se, np.nan)
         lower, upper = np.asarray(self.confint(level)).T
         pvalue = np.asarray(two_sided_tail(statistic, self.df))
-        return {"estimate": estimate, "se": se, "statistic": statistic, "pvalue": pvalue, "lower": lower, "upper": upper}
+        return {
+            "estimate": estimate,
+            "se": se,
+            "statistic": statistic,
+            "pvalue": pvalue,
+            "lower": lower,
+            "upper": upper,
+        }
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each parameter, with columns estimate, se, statistic, pvalue, lower and upper."""

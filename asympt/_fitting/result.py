@@ -226,10 +226,14 @@ class Fit(WaldEstimate):
             extra["sandwich se"] = np.sqrt(np.abs(variances)) if self.se_ok else variances * np.nan
             notes.append("sandwich se: HC0, observed bread; it holds if the model is wrong.")
         if setting.task.free is not None:
-            held = [p for c in np.flatnonzero(~np.asarray(setting.task.free)) for p in program.chart.natural_positions(c)]
+            held = [
+                p for c in np.flatnonzero(~np.asarray(setting.task.free)) for p in program.chart.natural_positions(c)
+            ]
             notes.append(f"Fixed: {', '.join(self.labels[p] for p in dict.fromkeys(held))}.")
         verdict = [] if self.se_ok else [f"{self.status.name}: {self.message}"]
-        return self._report(level, ["; ".join(facts), *verdict], [*notes, *method.notes(self), *problem.notes(self)], **extra)
+        return self._report(
+            level, ["; ".join(facts), *verdict], [*notes, *method.notes(self), *problem.notes(self)], **extra
+        )
 
 
 def _warned(fit: Fit) -> Fit:

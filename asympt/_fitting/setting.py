@@ -81,7 +81,9 @@ def make_objective(problem: Problem, layout: Layout, table: Table, weights: Any 
     columns = program.read(table)
     w = None if weights is None else read_weights(weights, table)
     if problem.whole_sample and w is not None and program.trace.shape != (table.n,):
-        raise ValueError(f"Weights need a term for each row, but there are {program.trace.shape[0]} for {table.n} rows.")
+        raise ValueError(
+            f"Weights need a term for each row, but there are {program.trace.shape[0]} for {table.n} rows."
+        )
     if is_eager():
         length = table.n if problem.whole_sample else padded_length(table.n)
         columns = tuple(pad_rows(column, length) for column in columns)
@@ -115,7 +117,9 @@ def held_coordinates(program: Program, positions: np.ndarray, what: str) -> np.n
     for coordinate, flags in enumerate(covered):
         if any(flags) and not all(flags):
             name = program.layout.names[chart.natural_positions(coordinate)[flags.index(True)]]
-            raise ValueError(f"`{what}` cannot hold {name} alone, because a constraint ties it to the rest of its array.")
+            raise ValueError(
+                f"`{what}` cannot hold {name} alone, because a constraint ties it to the rest of its array."
+            )
     return np.array([all(flags) for flags in covered])
 
 

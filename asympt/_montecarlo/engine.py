@@ -6,12 +6,9 @@ the long programs, which are compiled if and when that happens.
 """
 
 import math
-import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +18,6 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._numerics import lanes, tuning
-
-T = TypeVar("T")
 
 # Elements in the largest array of a block. A pass keeps about ten such arrays, which a core's cache must hold.
 _CPU_BLOCK_ELEMENTS = 2**14
@@ -159,7 +154,9 @@ class Engine:
                 if long and self._long is None:
                     self._long = _split(lambda r, _, *args: (self._replicate(r, *args), jnp.array(False)), shared)
                 if key not in self._stages:
-                    self._stages[key] = _Stage(self._long if long and self._long else self._short, device, block, shared)
+                    self._stages[key] = _Stage(
+                        self._long if long and self._long else self._short, device, block, shared
+                    )
         return self._stages[key]
 
     def runner(self, shared: Sequence[Any], device: Any, block: int) -> Callable[[range], np.ndarray]:
@@ -183,33 +180,3 @@ class Engine:
             return rows
 
         return run
-
-    def chunks(self, shared: Sequence[Any], reps: int) -> Iterator[tuple[range, np.ndarray]]:
-        """The rows of replicates 0 to `reps` − 1, in order, computed on all cores or on the default GPU."""
-        device = tuning.default_device()
-        block = self.block_size(device, reps)
-        workers = available_cores() if device.platform == "cpu" else 2
-        rounds = -(-reps // (workers * self.chunk_size(device, block)))
-        size = -(-reps // (rounds * workers * block)) * block
-        run = self.runner(shared, device, block)
-        ranges = (range(first, min(first + size, reps)) for first in range(0, reps, size))
-        return in_threads(lambda numbers: (numbers, run(numbers)), ranges, workers)
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_threads(fn: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
-    """`map(fn, items)` on a pool of threads, with a bounded number of items in flight."""
-    pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[T]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(fn, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

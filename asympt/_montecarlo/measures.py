@@ -22,7 +22,9 @@ def point_measures(estimates: np.ndarray, truth: float) -> dict[str, tuple[float
     count, (mean, mean_error) = len(estimates), _mean(estimates)
     squares = (estimates - mean) ** 2
     # The error of a variance from the fourth moment, which holds for estimates that are not normal too.
-    spread = _root(squares.sum() / (count - 1), squares.std() * np.sqrt(count) / (count - 1)) if count > 1 else (np.nan,) * 2
+    spread = (
+        _root(squares.sum() / (count - 1), squares.std() * np.sqrt(count) / (count - 1)) if count > 1 else (np.nan,) * 2
+    )
     return {
         "mean": (mean, mean_error),
         "bias": (mean - truth, mean_error if np.isfinite(truth) else np.nan),
@@ -31,6 +33,8 @@ def point_measures(estimates: np.ndarray, truth: float) -> dict[str, tuple[float
     }
 
 
-def error_measures(se: np.ndarray, lower: np.ndarray, upper: np.ndarray, truth: float) -> dict[str, tuple[float, float]]:
+def error_measures(
+    se: np.ndarray, lower: np.ndarray, upper: np.ndarray, truth: float
+) -> dict[str, tuple[float, float]]:
     covered = (lower <= truth) & (truth <= upper)
     return {"model_se": _root(*_mean(se**2)), "coverage": proportion(covered if np.isfinite(truth) else covered[:0])}

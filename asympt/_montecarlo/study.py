@@ -18,6 +18,7 @@ from .engine import Engine
 from .measures import error_measures, point_measures
 from .outcome import Shape, reduce_result
 from .streams import replicate_key, stream_roots
+from .workers import run_chunks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,7 +102,7 @@ def simulate(
         raise ValueError(f"In `truth`: {not_found(name, names, 'parameter')}")
 
     widths = [shape.width for shape in shapes.values()]
-    rows, chunks = np.empty((reps, sum(widths))), engine.chunks([roots], reps)
+    rows, chunks = np.empty((reps, sum(widths))), run_chunks(engine, [roots], reps)
     began = time.perf_counter()
     for numbers, chunk in chunks:
         rows[numbers.start : numbers.stop] = chunk

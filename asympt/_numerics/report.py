@@ -27,9 +27,7 @@ class Report(str):
     ) -> "Report":
         grid = [list(header), *([_cell(value) for value in row] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-        lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in grid
-        ]
+        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in grid]
         rule = "-" * len(lines[0])
         report = super().__new__(cls, "\n".join([*title_lines, rule, lines[0], rule, *lines[1:], rule, *notes]))
         report.title_lines, report.grid, report.notes = title_lines, grid, notes
@@ -56,4 +54,6 @@ class Report(str):
     def to_latex(self) -> str:
         head, *body = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in self.grid)
         columns = "l" + "r" * (len(self.grid[0]) - 1)
-        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+        return "\n".join(
+            [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"]
+        )

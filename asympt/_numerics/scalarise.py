@@ -106,9 +106,51 @@ _REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "
 _REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}
 _RUNNING = {"cumsum": "add", "cumprod": "mul"}
 _ELEMENTWISE = frozenset(
-    "acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma div erf erf_inv "
-    "erfc exp2 expm1 floor is_finite lgamma log2 logistic nextafter polygamma pow rem round rsqrt sin sinh "
-    "sqrt tan tanh xor zeta igamma igammac igamma_grad_a regularized_incomplete_beta one_minus_square".split()
+    [
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "bessel_i0e",
+        "bessel_i1e",
+        "cbrt",
+        "ceil",
+        "cos",
+        "cosh",
+        "digamma",
+        "div",
+        "erf",
+        "erf_inv",
+        "erfc",
+        "exp2",
+        "expm1",
+        "floor",
+        "is_finite",
+        "lgamma",
+        "log2",
+        "logistic",
+        "nextafter",
+        "polygamma",
+        "pow",
+        "rem",
+        "round",
+        "rsqrt",
+        "sin",
+        "sinh",
+        "sqrt",
+        "tan",
+        "tanh",
+        "xor",
+        "zeta",
+        "igamma",
+        "igammac",
+        "igamma_grad_a",
+        "regularized_incomplete_beta",
+        "one_minus_square",
+    ]
 )
 
 

@@ -102,8 +102,12 @@ def for_device(jaxpr: Any, device: Any) -> Any:
 def compile_tuned(fn: Callable[..., Any], args: Sequence[Any], device: Any, *, threaded: bool) -> Any:
     """Compiles `fn` for `device`. With `threaded` false it keeps to the calling thread's core."""
     with jax.default_device(device):
+        lowered = jax.jit(fn).lower(*args)
         options = _cpu_options(threaded) if device.platform == "cpu" else {}
-        return jax.jit(fn).lower(*args).compile(options)
+        # jaxlib 0.10 computes the arctangent wrongly in 512-bit vectors.
+        if options and "atan" in lowered.as_text():
+            options.pop("xla_cpu_prefer_vector_width", None)
+        return lowered.compile(options)
 
 
 def bind(eqn: Any, *args: Any) -> list[Any]:

@@ -73,7 +73,9 @@ def _revived(landscape: Landscape, best: Summit) -> Array:
     donors = (family[:, None] == family[None, :]) & (best.frame.free & ~idle)[None, :]
     copied = best.u[jnp.argmax(donors, 1)]
     usable = idle & jnp.any(donors, 1) & task.chart.inside(copied)
-    emptied = ~best.frame.free | (jnp.abs(best.u - task.chart.nearest_bound(best.u)) < 1e-6 * jnp.abs(best.u - task.start))
+    emptied = ~best.frame.free | (
+        jnp.abs(best.u - task.chart.nearest_bound(best.u)) < 1e-6 * jnp.abs(best.u - task.start)
+    )
     return jnp.where(usable, copied, jnp.where(emptied & jnp.any(usable), task.start, best.u))
 
 
@@ -95,7 +97,9 @@ def search(landscape: Landscape, fallback: Array, active: Array) -> Summit:
         # Directions that whitening had to stretch most are those in which a saddle can be flat.
         flattest = best.frame.basis @ (vectors @ (irregular(size) / jnp.sqrt(jnp.maximum(bends, 1e-6))))
         lost = ~jnp.isfinite(best.local.value)
-        direction = jnp.where(lost | (attempt == 2), irregular(size) * jnp.where(task.start == 0, 1, task.start), flattest)
+        direction = jnp.where(
+            lost | (attempt == 2), irregular(size) * jnp.where(task.start == 0, 1, task.start), flattest
+        )
         origin = jnp.where(attempt == 2, task.start, best.u)
         floor = jnp.where(attempt == 2, -np.inf, best.local.value - best.local.magnitude / task.objective.count)
         jolted = _jolted(landscape, origin, direction, floor)

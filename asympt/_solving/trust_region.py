@@ -114,7 +114,9 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
         lost = state.expected < 1e-11 * magnitude
         per_row = magnitude / objective.count
         close = state.expected < 1e-3 * (jnp.minimum(per_row, 1.0) if objective.program.is_likelihood else per_row)
-        by_gradient = (lost & (fall < 1) & (gain > -1e-9 * magnitude)) | (close & (fall < 0.1) & (gain > -1e-3 * per_row))
+        by_gradient = (lost & (fall < 1) & (gain > -1e-9 * magnitude)) | (
+            close & (fall < 0.1) & (gain > -1e-3 * per_row)
+        )
         ratio = jnp.where(by_gradient, 1.0, jnp.where(lost, 0.0, gain / state.expected))
         accepted = state.running & finite & (first | (ratio > 1e-4))
 

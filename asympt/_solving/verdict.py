@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from .._numerics.linalg import diagonal
 from .._numerics.precision import EPS
@@ -62,7 +62,9 @@ def judge(landscape: Landscape, summit: Summit) -> Solution:
     peaked = jnp.all(jnp.all(drops > noise, (0, 1)) | held)
 
     gap = jnp.abs(u - chart.nearest_bound(u))
-    collapsing = frame.free & (gap * summit.steepest < 1e3 * jnp.sqrt(local.magnitude)) & (gap < 1e-8 * jnp.abs(task.start - u))
+    collapsing = (
+        frame.free & (gap * summit.steepest < 1e3 * jnp.sqrt(local.magnitude)) & (gap < 1e-8 * jnp.abs(task.start - u))
+    )
     collapsing &= local.gradient * (chart.nearest_bound(u) - u) > 1e-3 * dispersion
     worst = jnp.max(inflation)
     singular = (worst > _SINGULAR) | ((worst > _SUSPECT) & ~regular)
@@ -92,4 +94,6 @@ def judge(landscape: Landscape, summit: Summit) -> Solution:
     u = jnp.where(at_bound, chart.nearest_bound(u), u + jnp.where(solved, step, 0.0))
     inverse_bread = jacobian @ axes @ scores_to_axes
     value = local.value if task.whitener is not None or program.maximises else -0.5 * total @ total
-    return Solution(chart.natural(u), u, value, inverse_bread, jacobian @ variance @ jacobian.T, status, at_bound, blame)
+    return Solution(
+        chart.natural(u), u, value, inverse_bread, jacobian @ variance @ jacobian.T, status, at_bound, blame
+    )

@@ -1,0 +1,1 @@
+"""Tests, profiles and the bootstrap."""

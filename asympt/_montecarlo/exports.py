@@ -1,0 +1,1 @@
+from .study import Study, simulate  # noqa: F401

@@ -1,0 +1,81 @@
+"""Prints how asympt compares with its peers, checks that their answers agree, and can write JSON."""
+
+import argparse
+import importlib
+import importlib.metadata
+import json
+import pkgutil
+import platform
+import sys
+from pathlib import Path
+
+import jax
+
+from asympt._montecarlo.workers import available_cores
+
+_AGREEMENT = 1e-6
+_PACKAGES = (
+    "asympt",
+    "jax",
+    "numpy",
+    "scipy",
+    "statsmodels",
+    "delicatessen",
+    "numba",
+    "optimistix",
+    "scikit-learn",
+    "glum",
+    "iminuit",
+)
+
+
+def _duration(seconds):
+    unit, scale = next((u, s) for u, s in [("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 0)] if seconds >= s)
+    return f"{seconds / (scale or 1e-9):.3g} {unit}"
+
+
+def _machine():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    versions = {name: installed[name] for name in _PACKAGES if name in installed}
+    device = jax.devices()[0].device_kind
+    return {"cpu": cpu, "cores": available_cores(), "device": device, "python": platform.python_version(), **versions}
+
+
+def main():
+    suites = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
+    on_cpu = jax.default_backend() == "cpu"
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)} (default: all; on a GPU, studies)")
+    parser.add_argument("--only", nargs="+", help="names of workloads within the suites")
+    parser.add_argument("--peers", nargs="*", default=["jax", "python", "numba", "optimistix"] if on_cpu else ["jax"])
+    parser.add_argument("--seconds", type=float, default=1.0, help="length of each timed run of a study")
+    parser.add_argument("--json", type=Path, help="file to write the results to")
+    options = parser.parse_args()
+
+    machine, rows = _machine(), []
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
+    print("\n| Work | asympt | Peer | Peer's time | Ratio | Difference |\n|---|---|---|---|---|---|")
+    for suite in options.suites or (suites if on_cpu else ["studies"]):
+        for row in importlib.import_module(f"benchmarks.suites.{suite}").run(options):
+            rows.append(row)
+            versus = (
+                ["", "", ""]
+                if row.peer is None
+                else [row.peer, _duration(row.peer_seconds), f"{row.peer_seconds / row.seconds:.2f}"]
+            )
+            difference = "" if row.difference is None else f"{row.difference:.0e}"
+            print("|", " | ".join([row.work, _duration(row.seconds), *versus, difference]), "|", flush=True)
+    if options.json:
+        options.json.write_text(
+            json.dumps({"machine": machine, "rows": [r._asdict() for r in rows]}, indent=1, default=float)
+        )
+    disagreeing = [f"{r.work} ({r.peer})" for r in rows if r.difference is not None and not r.difference <= _AGREEMENT]
+    if disagreeing:
+        sys.exit(f"Answers differ by more than {_AGREEMENT}: {'; '.join(disagreeing)}")
+
+
+if __name__ == "__main__":
+    main()

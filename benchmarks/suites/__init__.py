@@ -1,0 +1,1 @@
+"""Each module has `run(options)`, which yields a `timing.Row` for each comparison."""
