@@ -81,7 +81,9 @@ def tuned(solve, workload, blocks=None):
     best = None
     for block in blocks or ([2**12, 2**14, 2**16] if on_gpu else [None, 4, 16, 64, 256]):
         per_call = block if on_gpu else 256
-        for threads in {1, 2 if on_gpu else available_cores()}:
+        # jaxlib spreads a large batch of factorisations over its pool, and deadlocks if every core does so at once.
+        safe = on_gpu or (block or 1) * len(workload.start) ** 3 <= 64_000
+        for threads in {1, 2 if on_gpu else available_cores()} if safe else {1}:
             began = time.perf_counter()
             run = _runner(one, block, threads, per_call)
             run(1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 # What a node's value depends on, as bits of `Node.reads`.
 THETA, ROW, CAPTURED = 1, 2, 4
@@ -75,8 +75,13 @@ def upstream(outputs: Iterable[Node], enter: Callable[[Node], Iterable[Node]] = 
     return sorted(found, key=lambda node: node.id)
 
 
-def evaluate(outputs: Sequence[Node], known: Mapping[Node, Any], load: Callable[[Node], Any]) -> list[Array]:
-    """The values of `outputs`, given some nodes' values and a function that reads any other input."""
+def evaluate(
+    outputs: Sequence[Node], known: Mapping[Node, Any], load: Callable[[Node], Any], *, on_host: bool = False
+) -> list[Any]:
+    """The values of `outputs`, given some nodes' values and a function that reads any other input.
+
+    Values are JAX scalars, or with `on_host` NumPy vectors, which need no compilation.
+    """
     values: dict[Any, Any] = dict(known)
 
     def needs(node: Node) -> tuple[Node, ...]:
@@ -91,16 +96,16 @@ def evaluate(outputs: Sequence[Node], known: Mapping[Node, Any], load: Callable[
         elif node.op == "input":
             values[node] = load(node)
         elif node.op == "convert":
-            values[node] = lax.convert_element_type(args[0], node.dtype)
+            values[node] = args[0].astype(node.dtype)
         elif node.op == "custom":
             values[node] = args[0]
         elif node.op == "foreign":
             operation, position = node.detail
             if (operation, node.args) not in values:
-                values[operation, node.args] = operation.evaluate(args)
+                values[operation, node.args] = (operation.evaluate_on_host if on_host else operation.evaluate)(args)
             values[node] = values[operation, node.args][position]
         else:
-            values[node] = _OPERATIONS[node.op][0](*args)
+            values[node] = _OPERATIONS[node.op][on_host](*args)
     return [values[node] for node in outputs]
 
 

@@ -50,6 +50,10 @@ class Operation:
         ]
         return [x for out in bind(self.eqn, *arrays) for x in (out.ravel() if out.ndim else [out])]
 
+    def evaluate_on_host(self, args: Sequence[Any]) -> list[np.ndarray]:
+        with jax.core.eval_context():
+            return [np.asarray(x) for x in jax.vmap(self.evaluate)(np.broadcast_arrays(*args, np.zeros(1))[:-1])]
+
     def tangents(self, args: Sequence[Node], tangents: Sequence[Node]) -> list[Node]:
         """The outputs' tangents, by JAX's own rule for the operation, itself turned into nodes."""
         primals, moves = (
@@ -106,51 +110,10 @@ _REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "
 _REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}
 _RUNNING = {"cumsum": "add", "cumprod": "mul"}
 _ELEMENTWISE = frozenset(
-    [
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atan2",
-        "atanh",
-        "bessel_i0e",
-        "bessel_i1e",
-        "cbrt",
-        "ceil",
-        "cos",
-        "cosh",
-        "digamma",
-        "div",
-        "erf",
-        "erf_inv",
-        "erfc",
-        "exp2",
-        "expm1",
-        "floor",
-        "is_finite",
-        "lgamma",
-        "log2",
-        "logistic",
-        "nextafter",
-        "polygamma",
-        "pow",
-        "rem",
-        "round",
-        "rsqrt",
-        "sin",
-        "sinh",
-        "sqrt",
-        "tan",
-        "tanh",
-        "xor",
-        "zeta",
-        "igamma",
-        "igammac",
-        "igamma_grad_a",
-        "regularized_incomplete_beta",
-        "one_minus_square",
-    ]
+    {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+    | {"div", "rem", "pow", "sqrt", "rsqrt", "cbrt", "exp2", "expm1", "log2", "logistic", "one_minus_square"}
+    | {"floor", "ceil", "round", "is_finite", "nextafter", "xor", "erf", "erfc", "erf_inv", "bessel_i0e", "bessel_i1e"}
+    | {"lgamma", "digamma", "polygamma", "zeta", "igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta"}
 )
 
 

@@ -19,6 +19,7 @@ with jax.core.eval_context():
 
 # Threads repay their start only on arrays of about this many elements.
 _THREADED_FROM = 2**17
+_HASTY_BELOW = 2**13
 _COMPILED: Cache[Callable[..., Any]] = Cache(256)
 
 
@@ -56,6 +57,7 @@ def _compile(fn: Callable[..., Any], arrays: list[Any], device: Any) -> Callable
         (constants, arrays),
         device,
         threaded=threaded,
+        hasty=max(np.size(a) for a in [0, *arrays, *constants]) < _HASTY_BELOW,
     )
     return lambda arrays: treedef.unflatten(compiled(constants, arrays))
 

@@ -27,7 +27,7 @@ def _accepted(name: str, value: Any) -> bool:
     return True
 
 
-def _cpu_options(threaded: bool) -> dict[str, Any]:
+def _cpu_options(threaded: bool, hasty: bool) -> dict[str, Any]:
     wanted: dict[str, Any] = {
         "xla_cpu_prefer_vector_width": 512,
         # The kernel library is faster than XLA at matrix products and slower at everything else.
@@ -35,6 +35,8 @@ def _cpu_options(threaded: bool) -> dict[str, Any]:
         # Without tree reductions, a sum over rows runs in the loop that computes its terms.
         "xla_disable_hlo_passes": "tree_reduction_rewriter" + ("" if threaded else ",cpu-parallel-task-assigner"),
     }
+    if hasty:
+        wanted |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
     if not threaded:
         wanted["xla_cpu_multi_thread_eigen"] = False
     return {name: value for name, value in wanted.items() if _accepted(name, value)}
@@ -99,11 +101,17 @@ def for_device(jaxpr: Any, device: Any) -> Any:
     return _substitute(jaxpr) if device.platform == "cpu" else jaxpr
 
 
-def compile_tuned(fn: Callable[..., Any], args: Sequence[Any], device: Any, *, threaded: bool) -> Any:
-    """Compiles `fn` for `device`. With `threaded` false it keeps to the calling thread's core."""
+def compile_tuned(
+    fn: Callable[..., Any], args: Sequence[Any], device: Any, *, threaded: bool, hasty: bool = False
+) -> Any:
+    """Compiles `fn` for `device`.
+
+    With `threaded` false it keeps to the calling thread's core. `hasty` is for code that will take longer to
+    compile than to run.
+    """
     with jax.default_device(device):
         lowered = jax.jit(fn).lower(*args)
-        options = _cpu_options(threaded) if device.platform == "cpu" else {}
+        options = _cpu_options(threaded, hasty) if device.platform == "cpu" else {}
         # jaxlib 0.10 computes the arctangent wrongly in 512-bit vectors.
         if options and "atan" in lowered.as_text():
             options.pop("xla_cpu_prefer_vector_width", None)

@@ -109,20 +109,23 @@ class _State(NamedTuple):
     running: Array
 
 
-def newton(task: Task, active: Array) -> tuple[Solution, Array]:
-    """The best point found, and whether it is settled as a regular solution."""
+def _in_box(task: Task, z: Array) -> Array:
+    u = task.chart.from_free(z)
+    return u if task.free is None else jnp.where(task.free, u, task.start)
+
+
+def _iterate(task: Task, active: Array, tolerance: Array | None) -> _State:
+    """With a `tolerance`, stops as soon as the step is within it, and proves nothing about the point."""
     objective, chart, program = task.objective, task.chart, task.objective.program
     sums_at, count = objective.passes(), objective.count
     largest_scale = objective.mass / count if program.is_likelihood else np.inf
+    near = 1.0 if tolerance is None else tolerance
     stragglers = lanes.straggler_share()
-
-    def in_box(z: Array) -> Array:
-        return chart.from_free(z) if task.free is None else jnp.where(task.free, chart.from_free(z), task.start)
 
     def advance(state: _State) -> _State:
         best, first = state.best, state.passes == 0
         z = best.z + state.move
-        u = in_box(z)
+        u = _in_box(task, z)
         sums = sums_at(chart.natural(u))
         score, inverse, inflation = linearise(task, u, sums, free_scale=True)
         step, value = matmul(inverse, score), value_of(task, sums)
@@ -132,13 +135,16 @@ def newton(task: Task, active: Array) -> tuple[Solution, Array]:
             distance = jnp.sum(step * score) / scale
             steady = jnp.all(jnp.abs(diagonal(inverse - best.inverse)) <= 0.02 * diagonal(inverse))
             # Near the top, rounding in the value can hide a gain that the gradient still shows.
-            better = (value > best.value) | (best.distance < 1e-8) | ((best.distance < 1e-2) & (distance < 1e-4))
+            better = (value > best.value) | ((best.distance < 1e-2 * near) & (distance < 1e-4 * near))
+            if tolerance is not None:
+                better |= (jnp.sum(score * state.move) >= 0) & (value >= best.value - 8 * EPS * jnp.abs(value))
         else:
             unit = jnp.sqrt(matmul(inverse**2, sums.spread)) + 1e-6 * jnp.abs(z) + 1e-150
             distance = jnp.sum((step / unit) ** 2)
             steady = jnp.all(matmul((inverse - best.inverse) ** 2, sums.spread) <= (0.02 * unit) ** 2)
             # Deuflhard's test, which does not depend on how the equations are scaled.
-            better = (jnp.sum((matmul(best.inverse, score) / best.unit) ** 2) < best.distance) | (best.distance < 1e-8)
+            better = jnp.sum((matmul(best.inverse, score) / best.unit) ** 2) < best.distance
+        better |= best.distance < 1e-8 * near
         trial = _Point(z, value, inverse, step, unit, distance, inflation < _MAX_INFLATION)
         accepted = state.running & jnp.isfinite(value + distance) & (first | better)
         best = lanes.choose(accepted, trial, best)
@@ -148,11 +154,13 @@ def newton(task: Task, active: Array) -> tuple[Solution, Array]:
         settled = accepted & vanished & steady & trial.sound
         # A zero gradient proves nothing until the curvature has been seen from a second point.
         unproven = (vanished | (distance < 1e-12)) & ~steady
+        if tolerance is not None:
+            settled, unproven = accepted & (distance < tolerance), jnp.array(False)
         move = step + jnp.where(unproven, (1e-5 * unit + 1e-13 * jnp.abs(z)) * irregular(len(z)), 0.0)
         if chart.bounded.any():
             move = move / jnp.maximum(1.0, jnp.max(jnp.where(chart.bounded, jnp.abs(move), 0.0)) / 2.5)
         move = jnp.where(accepted, move, 0.25 * state.move)
-        hopeless = jnp.where(accepted, (distance < 1e-8) & ~trial.sound, first)
+        hopeless = jnp.where(accepted, (distance < 1e-8 * near) & ~trial.sound, first)
         running = state.running & ~settled & ~hopeless
         return _State(best, move, state.passes + 1, state.settled | settled, running)
 
@@ -162,14 +170,25 @@ def newton(task: Task, active: Array) -> tuple[Solution, Array]:
     zeros, no = jnp.zeros_like(z), jnp.array(False)
     inverse = jnp.zeros((len(z), len(z) if program.maximises else program.equation_count))
     blank = _Point(z, jnp.array(-np.inf, float), inverse, zeros, zeros, jnp.array(np.inf, float), no)
-    end = lax.while_loop(
+    return lax.while_loop(
         lambda state: (state.passes < _MAX_PASSES) & (lanes.share_of_lanes(state.running) > stragglers),
         advance,
         _State(blank, zeros, jnp.array(0), no, active),
     )
 
+
+def approach(task: Task, tolerance: Array, active: Array) -> Array:
+    """A point near the solution, or else the best that was found."""
+    end = _iterate(task, active, tolerance)
+    return _in_box(task, end.best.z + jnp.where(end.settled, end.best.step, 0.0))
+
+
+def newton(task: Task, active: Array) -> tuple[Solution, Array]:
+    """The best point found, and whether it is settled as a regular solution."""
+    objective, chart, program = task.objective, task.chart, task.objective.program
+    end = _iterate(task, active, None)
     best, settled = end.best, end.settled
-    u = in_box(best.z + jnp.where(settled, best.step, 0.0))
+    u = _in_box(task, best.z + jnp.where(settled, best.step, 0.0))
     inverse, step = best.inverse, best.step
     if chart.bounded.any():
         slope, _ = chart.free_slopes(u)

@@ -1,9 +1,11 @@
 """A problem prepared for one shape of parameters and rows: traced, checked and analysed, once."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +17,8 @@ from .._numerics.formula import Formula
 from .._numerics.graph import Node
 from .._numerics.layout import Layout
 from .._numerics.scalarise import NotScalar
+from .._numerics.smoothing import smooth
+from .._numerics.switches import Break, Switch, find_special_values, find_switches
 from .._numerics.tracing import Trace, trace
 from .problems import Form, Problem
 
@@ -49,6 +53,25 @@ class Program:
     formula: Formula | None
     derivatives: Derivatives | None
     path: str
+    switches: Sequence[Switch] = ()
+    special_values: Sequence[Node] = ()
+
+    @functools.cached_property
+    def rounded(self) -> "Rounded":
+        assert self.formula is not None and self.derivatives is not None
+        terms, captured_count = self.derivatives.terms, self.trace.captured_count
+        formula, jumps = smooth(self.formula, self.switches, terms, self.maximises, captured_count)
+        derivatives = _differentiate(formula, self.form)
+        return Rounded(dataclasses.replace(self, formula=formula, derivatives=derivatives, switches=()), jumps)
+
+    @property
+    def piecewise_linear(self) -> bool:
+        """Whether some predictor has a kink in the rows and no curvature besides."""
+        if self.formula is None or self.derivatives is None:
+            return False
+        found, zero = self.derivatives, self.formula.graph.zero
+        kinked = {s.movers[0] for s in self.switches if s.kind is Break.KINK and s.per_row}
+        return any(found.bends[a, a] is zero if self.maximises else set(found.slopes[a]) == {zero} for a in kinked)
 
     @property
     def maximises(self) -> bool:
@@ -82,6 +105,13 @@ class Program:
 
     def read(self, table: Table) -> tuple[Any, ...]:
         return tuple(table.columns[position].read(dtype) for position, dtype in self.trace.reads)
+
+
+class Rounded(NamedTuple):
+    """The program of `smoothing.smooth`, and the jumps at its kinks."""
+
+    program: Program
+    jumps: list[list[Node]]
 
 
 def _check_shape(problem: Problem, shape: Sequence[int], chart: Chart) -> None:
@@ -140,7 +170,12 @@ def _build(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tup
         if problem.whole_sample:
             raise NotScalar("its terms depend on the whole sample")
         formula = Formula(traced)
-        analysis: Any = formula, _differentiate(formula, problem.form), _describe(formula)
+        found = _differentiate(formula, problem.form)
+        gradient = [slope for slopes in found.slopes for slope in slopes]
+        switches = (
+            find_switches(formula, found.terms, gradient) if found.bends else find_switches(formula, [], found.terms)
+        )
+        analysis: Any = formula, found, _describe(formula), switches, find_special_values(formula)
     except NotScalar as reason:
         analysis = None, None, f"general: {reason}"
     except (NotImplementedError, ValueError) as error:

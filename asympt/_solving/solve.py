@@ -6,9 +6,11 @@ import numpy as np
 from jax import Array, lax
 
 from .._numerics import lanes
-from .._numerics.linalg import with_identity
+from .._numerics.linalg import irregular, with_identity
+from .kernel_bread import kink_bread, measure_gaps
 from .landscape import landscape_at
 from .newton import linearise, newton, to_natural, value_of
+from .nonsmooth import follow_quickly, follow_thoroughly, with_breaks
 from .objective import Sums
 from .search import search
 from .solution import Solution, Task
@@ -28,15 +30,57 @@ def solve(task: Task) -> Solution:
     fixed_task = lax.stop_gradient(task)
     invalid = input_status(fixed_task)
     usable = invalid == int(Status.OK)
-    quick, settled = newton(fixed_task, usable)
+    program = task.objective.program
+    if program.piecewise_linear:
+        quick, settled = follow_quickly(fixed_task, usable)
+    else:
+        quick, settled = newton(fixed_task, usable)
+        quick = with_breaks(fixed_task, quick) if program.switches else quick
     quick = lanes.choose(usable, quick, failed(quick, invalid))
     settled |= ~usable
 
     def thorough() -> Solution:
+        if program.piecewise_linear:
+            return follow_thoroughly(fixed_task, None, ~settled)
         landscape = landscape_at(fixed_task, fixed_task.start)
-        return judge(landscape, search(landscape, quick.point, ~settled))
+        smooth = judge(landscape, search(landscape, quick.point, ~settled))
+        return follow_thoroughly(fixed_task, smooth, ~settled) if program.switches else smooth
 
     return with_implicit_derivative(lanes.escalate(settled, quick, thorough), task)
+
+
+def sums_at(task: Task, theta: Array) -> Sums:
+    """A pass at any θ, with a bread that includes the kinks' share and is right at special values of θ."""
+    objective, program = task.objective, task.objective.program
+    plain = objective.passes()
+
+    def with_kinks(theta: Array) -> Sums:
+        sums = plain(theta)
+        if not program.switches:
+            return sums
+        return sums._replace(bread=sums.bread + kink_bread(objective, theta, measure_gaps(objective, theta)))
+
+    if program.formula is None or not program.special_values:
+        return with_kinks(theta)
+    formula, special = program.formula, list(program.special_values)
+
+    def gaps(theta: Array) -> Array:
+        inputs = objective.captured, [column[0] for column in objective.columns]
+        return jnp.stack(formula.at(special, formula.predict(theta, inputs), inputs))
+
+    # A branch for one exact value gives the right function there but no derivative, so take it from both sides.
+    tied = gaps(theta) == 0
+    involved = jnp.any(tied[:, None] & (jax.jacfwd(gaps)(theta) != 0), 0)
+    direction = jnp.where(involved, 4e-3 * irregular(len(theta)), 0.0)
+
+    def from_both_sides() -> Sums:
+        around = lax.map(lambda step: with_kinks(theta + step * direction), np.array([-1.0, 1.0, -2.0, 2.0]))
+        return jax.tree.map(lambda x: jnp.tensordot(np.array([4, 4, -1, -1]) / 6, x, 1), around)
+
+    here = with_kinks(theta)
+    return lax.cond(
+        lanes.any_lane(jnp.any(tied)), lambda: lanes.choose(jnp.any(tied), from_both_sides(), here), lambda: here
+    )
 
 
 def failed(solution: Solution, status: Array) -> Solution:

@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     OUTSIDE_DOMAIN = 17
     INACCURATE = 18
     FAILED = 19
+    SINGULAR_MOMENTS = 20
 
     @property
     def message(self) -> str:
@@ -54,6 +55,8 @@ _MESSAGES = {
     Status.OUTSIDE_DOMAIN: "The step landed outside the parameters' domain. Use a better `init`.",
     Status.INACCURATE: "A numerical integral in the function missed its tolerance. Give it more nodes.",
     Status.FAILED: "The estimator reported a failure, or returned a value that is not finite.",
+    Status.SINGULAR_MOMENTS: "The covariance of the moments is singular, so it gives no weight matrix. Drop a moment "
+    "that is a combination of the others, use more rows or clusters than moments, or pass steps=1.",
 }
 
 
