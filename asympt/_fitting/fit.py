@@ -3,20 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._covariance.base import Covariance
-from .._solving.problems import Problem
-from .._solving.solution import Solution, Task
-from .._solving.solve import solve
-from .result import Fit, Method, make_fit
-from .setting import make_setting
+from .._solving.problems import Moments, Problem
+from .gmm import make_gmm
+from .method import Method, Newton
+from .result import Fit, make_fit
+from .setting import Setting, make_setting
 
 
-class Newton(Method):
-    def solve(self, task: Task, covariance: Covariance) -> Solution:
-        return solve(task)
-
-    def describe(self) -> str:
-        return "solved by Newton's method"
+def method_for(setting: Setting, search: Method) -> Method:
+    """The problem's estimator, with `search` doing each optimisation that it needs."""
+    return make_gmm(setting, search) if isinstance(setting.problem, Moments) else search
 
 
 def fit(
@@ -37,4 +33,5 @@ def fit(
     It works under `jit`, `vmap` and `grad`. Invalid input raises; a failure to estimate is reported in the
     result's `ok`, `se_ok` and `status`, and outside those transformations also by a `FitWarning`.
     """
-    return make_fit(Newton(), make_setting(problem, data, init, weights, fixed), cov)
+    setting = make_setting(problem, data, init, weights, fixed)
+    return make_fit(method_for(setting, Newton()), setting, cov)

@@ -20,27 +20,15 @@ from .._numerics.staging import is_eager, staged
 from .._solving.solution import Solution, Task
 from .._solving.status import FitWarning, Status, estimate_is_valid, first_status
 from .estimate import WaldEstimate, valid_errors
+from .gmm import Gmm, JTest, j_test
+from .method import Method, Outcome
 from .setting import Setting
-
-
-class Method(eqx.Module):
-    """A way to get from a task to an estimate. Resampling runs it again on other rows."""
-
-    def solve(self, task: Task, covariance: Covariance) -> Solution:
-        raise NotImplementedError
-
-    def describe(self) -> str:
-        raise NotImplementedError
-
-    def notes(self, fit: "Fit") -> list[str]:
-        """Further lines for the foot of a summary."""
-        return []
 
 
 class Numbers(NamedTuple):
     """The arrays of a `Fit`. Compiled code makes them all, so that reading one costs nothing."""
 
-    solution: Solution
+    outcome: Outcome
     arrays: tuple[Array, ...]
     errors: tuple[Array, ...]
     flat_se: Array
@@ -52,15 +40,20 @@ class Numbers(NamedTuple):
     se_ok: Array
     n: Array
 
+    @property
+    def solution(self) -> Solution:
+        return self.outcome.solution
 
-def finish(task: Task, solution: Solution, covariance: Covariance) -> Numbers:
-    variance = covariance.estimate(task, solution).checked()
+
+def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance) -> Numbers:
+    task, solution = outcome.solved(task), outcome.solution
+    variance = method.variance(task, solution, covariance).checked()
     code = first_status((solution.status != Status.OK.value, solution.status), (True, variance.status))
     cov, se = valid_errors(variance.matrix, code)
     blocks = task.objective.program.layout.blocks
     arrays, errors = (tuple(v[place].reshape(shape) for _, shape, place in blocks) for v in (solution.theta, se))
     verdicts = code, estimate_is_valid(code), code == Status.OK.value
-    return Numbers(solution, arrays, errors, se, cov, variance.df, variance.detail, *verdicts, task.objective.count)
+    return Numbers(outcome, arrays, errors, se, cov, variance.df, variance.detail, *verdicts, task.objective.count)
 
 
 _finish = staged(finish)
@@ -68,7 +61,7 @@ _finish = staged(finish)
 
 @staged
 def _run(method: Method, task: Task, covariance: Covariance) -> Numbers:
-    return finish(task, method.solve(task, covariance), covariance)
+    return finish(method, task, method.run(task, covariance), covariance)
 
 
 @staged
@@ -125,7 +118,9 @@ class Fit(WaldEstimate):
 
     @property
     def setting(self) -> Setting:
-        return self.kept.value[0]
+        """What the fit was made from. For moments its task has the whitener of the final step."""
+        setting = self.kept.value[0]
+        return setting._replace(task=self.numbers.outcome.solved(setting.task))
 
     @property
     def method(self) -> Method:
@@ -163,16 +158,25 @@ class Fit(WaldEstimate):
         blamed = [p for c in np.flatnonzero(blame > 0.05 * blame.max()) for p in chart.natural_positions(c)]
         names = [self.labels[p] for p in dict.fromkeys(blamed)]
         listed = ", ".join(names[:8]) + ", …" * (len(names) > 8)
-        return str(self.status.message) + f" This concerns {listed}." * bool(names)
+        return (self.method.explain(self) or str(self.status.message)) + f" This concerns {listed}." * bool(names)
 
     def with_cov(self, cov: Any) -> "Fit":
         """The same estimate under another covariance, without refitting."""
         if self.flat.ndim > 1:
             return jax.vmap(lambda one: one.with_cov(cov))(self)
-        setting, method, _ = self.kept.value
+        setting, method, before = self.kept.value
         covariance = setting.covariance(cov)
-        numbers = _finish(setting.task, self.solution, covariance)
+        method = method.reported_with(before, covariance)
+        numbers = _finish(method, setting.task, self.numbers.outcome, covariance)
         return _warned(Fit(self.layout, numbers, Kept((setting, method, covariance))))
+
+    def j_test(self) -> JTest:
+        """Hansen's test that all of the moments have mean zero: n·ḡᵀS⁻¹ḡ, with m − k degrees of freedom."""
+        if self.flat.ndim > 1:
+            return jax.vmap(Fit.j_test)(self)
+        if not isinstance(self.method, Gmm):
+            raise ValueError("The J test needs a fit of ap.Moments by ap.fit.")
+        return j_test(self.method, self.setting.task, self.solution, self.covariance)
 
     def influence(self) -> Array:
         """Each row's influence n·A⁻¹ψᵢ, (n, d). Their mean is, to first order, the error of θ̂."""

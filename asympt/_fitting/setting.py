@@ -10,6 +10,8 @@ import numpy as np
 from .._covariance.base import Covariance
 from .._covariance.choice import as_covariance
 from .._covariance.hac import HAC
+from .._covariance.model_based import Classical
+from .._covariance.weighting import Homoskedastic, Parts
 from .._numerics.data import Table, as_table, list_rows
 from .._numerics.graph import ROW
 from .._numerics.layout import Layout, ravel
@@ -17,7 +19,7 @@ from .._numerics.padding import pad_rows, padded_length
 from .._numerics.precision import require_float64
 from .._numerics.staging import is_eager, is_traced
 from .._solving.objective import Objective
-from .._solving.problems import Problem
+from .._solving.problems import Moments, Problem
 from .._solving.program import Program, prepare
 from .._solving.solution import Task
 from .weights import Frequency, Sampling, read_weights
@@ -42,7 +44,16 @@ class Setting(NamedTuple):
             cov = "sandwich" if isinstance(self.weights, Sampling) else self.problem.default_cov
         if isinstance(cov, HAC) and isinstance(self.weights, Frequency):
             raise ValueError("HAC errors need the order of the observations, which frequency weights do not give.")
-        return as_covariance(cov).bind(self.problem, self.table, self.task.objective)
+        chosen = as_covariance(cov)
+        if isinstance(chosen, Classical) and (parts := self.instrumented_parts()) is not None:
+            return Homoskedastic(parts)
+        return chosen.bind(self.problem, self.table, self.task.objective)
+
+    def instrumented_parts(self) -> Parts | None:
+        """The residual and instruments, if the problem is moments that were given in that form."""
+        if not isinstance(self.problem, Moments) or self.problem.parts is None:
+            return None
+        return Parts(*prepare(Moments(self.problem.parts), self.task.objective.program.layout, self.table))
 
     @property
     def labels(self) -> tuple[str, ...]:

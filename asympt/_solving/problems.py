@@ -1,9 +1,15 @@
 """The kinds of problem that a user can pose."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._numerics.data import Table
 
 Form = Literal["maximand", "residual", "equations", "moments"]
 
@@ -23,6 +29,9 @@ class Problem(eqx.Module):
     def __check_init__(self) -> None:
         if not callable(self.function):
             raise TypeError(f"The {self.role} must be a function of (theta, row), not {self.function!r}.")
+
+    def validate(self, table: Table, weights: Any) -> None:
+        """Raises if the data, or the weights as the user gave them, do not suit this kind of problem."""
 
     def notes(self, fit: Any) -> list[str]:
         """Further lines for the foot of a fit's summary."""
@@ -68,8 +77,80 @@ class Equations(Problem):
         self.function, self.constraints = psi, constraints
 
 
+def _joined(pieces: Any) -> jax.Array:
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(pieces)]).astype(float)
+
+
+def _residual_and_instruments(residual: Callable[..., Any], instruments: Any, theta: Any, row: Any) -> jax.Array:
+    value = _joined(residual(theta, row))
+    if len(value) != 1:
+        raise ValueError(f"with `instruments` it must return one residual, not {len(value)}")
+    names = instruments if isinstance(instruments, tuple) else (instruments,)
+    return _joined([value, instruments(row) if callable(instruments) else [row[name] for name in names]])
+
+
+def _instrumented(parts: Callable[..., jax.Array], theta: Any, row: Any) -> jax.Array:
+    values = parts(theta, row)
+    return values[0] * values[1:]
+
+
+class Moments(Problem):
+    """The generalised method of moments: θ̂ minimises ḡ(θ)ᵀWḡ(θ), where ḡ is the mean of g(θ, rowᵢ).
+
+    `weight` is the first step's W: a matrix, a function of the data that gives one, or by default the
+    identity. Later steps use W = S⁻¹, where S is the covariance of the moments under the fit's `cov`, taken
+    about each moment's own mean if `centred`. `steps` is 1, 2, `"iterated"` (until θ̂ stops moving) or
+    `"continuous"` (S moves with θ inside the minimisation). After more than one step the covariance is
+    (GᵀS⁻¹G)⁻¹/n, with the Jacobian G and S both at θ̂.
+
+    With `instruments` (a column name, several, or a function of the row), `g` returns one residual, the
+    moments are the instruments times it, and the first step is two-stage least squares.
+
+    Hansen (1982), *Large sample properties of generalized method of moments estimators*; Hansen, Heaton and
+    Yaron (1996), *Finite-sample properties of some alternative GMM estimators*.
+    """
+
+    weight: Any
+    steps: int | str = eqx.field(static=True)
+    centred: bool = eqx.field(static=True)
+    # The residual and then the instruments of a row, if the moments were given in that form.
+    parts: Callable[..., Any] | None = eqx.field(static=True)
+
+    form: ClassVar[Form] = "moments"
+    role: ClassVar[str] = "moment function"
+
+    def __init__(
+        self,
+        g: Callable[..., Any],
+        *,
+        constraints: Any = None,
+        weight: Any = None,
+        steps: int | str = 2,
+        centred: bool = True,
+        instruments: Any = None,
+    ) -> None:
+        if steps not in (1, 2, "iterated", "continuous"):
+            raise ValueError(f"`steps` must be 1, 2, 'iterated' or 'continuous', not {steps!r}.")
+        self.constraints, self.weight, self.steps, self.centred = constraints, weight, steps, bool(centred)
+        if instruments is None or not callable(g):
+            self.function, self.parts = g, None
+            return
+        if hasattr(instruments, "shape"):
+            raise TypeError("`instruments` must be column names or a function of the row. Put the array in the data.")
+        names = tuple(instruments) if isinstance(instruments, list) else instruments
+        self.parts = functools.partial(_residual_and_instruments, g, names)
+        self.function = functools.partial(_instrumented, self.parts)
+
+
 class Joint(Problem):
-    """A likelihood for dependent data: `terms(theta, data)` gives all of its terms from the whole sample."""
+    """A likelihood for dependent data: `terms(theta, data)` gives all of its terms from the whole sample.
+
+    Robust errors treat the terms as uncorrelated, as those of a time series are. Where rows are instead
+    independent cases that share their terms, as in Cox's risk sets, write `terms(theta, data, weights)` and
+    let row j enter the other rows' terms with the weight wⱼ. The likelihood is then Σ wᵢ·termᵢ(θ, w), and row
+    i's score is the derivative of the total score in wᵢ. Lin and Wei (1989), *The robust inference for the Cox
+    proportional hazards model*.
+    """
 
     role: ClassVar[str] = "function of terms"
     default_cov: ClassVar[str] = "observed"
@@ -78,3 +159,11 @@ class Joint(Problem):
 
     def __init__(self, terms: Callable[..., Any], *, constraints: Any = None) -> None:
         self.function, self.constraints = terms, constraints
+
+
+def takes_case_weights(problem: Any) -> bool:
+    if not getattr(problem, "whole_sample", False):
+        return False
+    parameter = inspect.signature(problem.function).parameters.get("weights")
+    # A default value is the function's own business, such as a kernel bound by `functools.partial`.
+    return parameter is not None and (parameter.default is parameter.empty or parameter.default is None)
