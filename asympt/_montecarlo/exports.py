@@ -1,1 +1,3 @@
-from .study import Study, simulate  # noqa: F401
+from .external import External  # noqa: F401
+from .simulate import simulate  # noqa: F401
+from .study import Study  # noqa: F401

@@ -1,13 +1,19 @@
 """Reduces whatever an estimator returns to the numbers that a study keeps."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from .._numerics.layout import ravel
-from .._solving.status import Status, estimate_is_valid, first_status
+from .._numerics.staging import is_eager
+from .._solving.status import Status, estimate_is_valid
+
+# Verdicts that only a study gives. They follow those of `Status`, and all are below `CODES`.
+EXCEPTION = 30
+INEXACT_POISSON = 31
+CODES = 32
 
 
 class Shape(NamedTuple):
@@ -29,28 +35,55 @@ class Shape(NamedTuple):
         return rows[:, first : first + size]
 
 
-def _reported_status(result: Any) -> Array:
-    code = jnp.asarray(getattr(result, "code", Status.OK.value), jnp.int32)
-    return first_status((~estimate_is_valid(code), code), (~jnp.all(result.ok), Status.FAILED), (True, code))
+def cause_name(code: int) -> str:
+    return "EXCEPTION" if code == EXCEPTION else Status(code).name
 
 
-def reduce_result(result: Any, level: float) -> tuple[Array, Shape]:
-    status: Any = jnp.int32(Status.OK)
-    if hasattr(result, "pvalue"):
-        estimate, layout = ravel(result.statistic, "the test's statistic", root="statistic")
-        fields = {"estimate": estimate, "pvalue": jnp.ravel(result.pvalue)}
-        status = _reported_status(result) if hasattr(result, "ok") else status
-        status = first_status((~estimate_is_valid(status), status), (jnp.any(jnp.isnan(result.pvalue)), Status.FAILED))
-    elif all(hasattr(type(result), name) or hasattr(result, name) for name in ("params", "se", "ok", "confint")):
-        estimate, layout = ravel(result.params, "the estimator's params")
-        lower, upper = jnp.reshape(result.confint(level), (-1, 2)).T
-        fields = {"estimate": estimate, "se": ravel(result.se, "the estimator's se")[0], "lower": lower, "upper": upper}
-        status = _reported_status(result)
-        unusable = (status == Status.OK.value) & ~jnp.all(jnp.isfinite(fields["se"]))
-        status = first_status((unusable, Status.BAD_VARIANCE), (True, status))
+def split_rows(rows: np.ndarray, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+    """Each estimator's columns of a study's rows."""
+    ends = np.cumsum([shape.width for shape in shapes.values()])
+    return dict(zip(shapes, np.split(rows, ends[:-1], axis=1), strict=True))
+
+
+def _has(result: Any, *names: str) -> bool:
+    return all(hasattr(type(result), name) or hasattr(result, name) for name in names)
+
+
+def _unless_failed(xp: Any, status: Any, holds: Any) -> Any:
+    return xp.where(estimate_is_valid(status) & ~xp.all(xp.asarray(holds)), Status.FAILED.value, status)
+
+
+def _flat(xp: Any, value: Any, size: int, what: str) -> Any:
+    flat = xp.ravel(xp.asarray(value, dtype=float))
+    if len(flat) != size:
+        raise ValueError(f"The result's `{what}` has {len(flat)} numbers where {size} are needed.")
+    return flat
+
+
+def reduce_result(result: Any, level: float) -> tuple[Any, Shape]:
+    """The status and numbers of a result as one vector, in which a failed estimate is NaN."""
+    xp: Any = np if is_eager() else jnp
+    status = xp.asarray(Status.OK.value)
+    with_errors = _has(result, "params", "se", "ok", "confint")
+    if with_errors or _has(result, "pvalue"):
+        status = _unless_failed(xp, xp.asarray(getattr(result, "code", status)), getattr(result, "ok", True))
+    if with_errors:
+        estimate, layout = ravel(result.params, "params")
+        se = _flat(xp, ravel(result.se, "se")[0], layout.size, "se")
+        bounds = _flat(xp, result.confint(level), 2 * layout.size, "confint")
+        fields = {"estimate": estimate, "se": se, "lower": bounds[0::2], "upper": bounds[1::2]}
+        status = _unless_failed(xp, status, xp.isfinite(estimate))
+        usable = xp.all(xp.isfinite(se)) & ~xp.any(xp.isnan(bounds)) & xp.all(getattr(result, "se_ok", True))
+        status = xp.where((status == Status.OK.value) & ~usable, Status.BAD_VARIANCE.value, status)
+    elif _has(result, "pvalue"):
+        estimate, layout = ravel(getattr(result, "statistic", result.pvalue), "statistic", root="statistic")
+        fields = {"estimate": estimate, "pvalue": _flat(xp, result.pvalue, layout.size, "pvalue")}
+        # A test at a boundary or non-regular estimate is usable whenever it has a p-value.
+        status = xp.where(estimate_is_valid(status), Status.OK.value, status)
+        status = _unless_failed(xp, status, ~xp.isnan(fields["pvalue"]))
     else:
         estimate, layout = ravel(result, "the estimator's result")
         fields = {"estimate": estimate}
-    status = first_status((estimate_is_valid(status) & ~jnp.all(jnp.isfinite(estimate)), Status.FAILED), (True, status))
-    values = jnp.where(estimate_is_valid(status), jnp.concatenate(list(fields.values())), np.nan)
-    return jnp.concatenate([status[None].astype(float), values]), Shape(layout.names, tuple(fields))
+        status = _unless_failed(xp, status, xp.isfinite(estimate))
+    values = xp.where(estimate_is_valid(status), xp.concatenate(list(fields.values())), np.nan)
+    return xp.concatenate([status[None].astype(float), values]), Shape(layout.names, tuple(fields))

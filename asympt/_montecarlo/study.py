@@ -1,110 +1,209 @@
-"""Simulation studies."""
+"""The results of a simulation study."""
 
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.fingerprint import Cache
-from .._numerics.layout import not_found, ravel
-from .._numerics.precision import require_float64
-from .._numerics.tails import check_level
+from .._numerics.layout import not_found
+from .._numerics.report import Report
 from .._solving.status import Status, estimate_is_valid
-from .engine import Engine
-from .measures import error_measures, point_measures
-from .outcome import Shape, reduce_result
-from .streams import replicate_key, stream_roots
-from .workers import run_chunks
+from .display import report
+from .grid import describe, matches
+from .measures import MERGEABLE, NEED_REPLICATES, USUAL
+from .results import CellResult, Record
+from .tally import Loss
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_ENGINES: Cache[tuple[Engine, dict[str, Shape]]] = Cache(16)
+_OTHER_COLUMNS = ("estimator", "parameter", "truth", "reps", "failed", "se_failed", "causes")
+
+
+def check_losses(losses: Mapping[str, Loss] | None) -> dict[str, Loss]:
+    losses = {} if losses is None else losses
+    if not isinstance(losses, Mapping) or not all(isinstance(k, str) and callable(v) for k, v in losses.items()):
+        raise TypeError("`losses` must be a dict from names to functions of (estimates, truth).")
+    for name in losses.keys() & {*MERGEABLE, *NEED_REPLICATES, *_OTHER_COLUMNS}:
+        raise ValueError(f"A loss cannot be called {name!r}, which is already a column of the summary.")
+    return dict(losses)
+
+
+def check_measures(names: Iterable[str], losses: Iterable[str], kept: bool) -> list[str]:
+    known = [*MERGEABLE, *NEED_REPLICATES, *losses]
+    for name in names:
+        if name not in known:
+            raise ValueError(not_found(name, known, "measure"))
+        if name in NEED_REPLICATES and not kept:
+            raise ValueError(f"{name!r} needs each replicate's results, which keep='summary' does not keep.")
+    return list(names)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study:
-    """The results of `simulate`. `estimates`, `se` and `ok` map each estimator's name to an array."""
+    """The results of `simulate`.
 
-    rows: dict[str, np.ndarray]
-    shapes: dict[str, Shape]
-    truth: dict[str, float]
-    data: Callable[[int], Any]
+    In a study of one cell, `estimates`, `se`, `lower`, `upper` and `pvalues` map each estimator's name to a
+    (reps, d) array, NaN where there is no valid value, and `ok`, `se_ok` and `status` map it to a (reps,) array.
+    `names` and `truth` give the d parameters' names and true values. `cell` gives that view of a larger study.
+    `seconds` is the time of the run after its first compilation.
+    """
+
+    results: tuple[CellResult, ...]
+    seed: int
     seconds: float
 
     @property
-    def estimates(self) -> dict[str, np.ndarray]:
-        return {name: self.shapes[name].field(rows, "estimate") for name, rows in self.rows.items()}
+    def cells(self) -> list[dict[str, Any]]:
+        """The factors' values in each cell."""
+        return [dict(result.shown) for result in self.results]
 
     @property
-    def se(self) -> dict[str, np.ndarray]:
-        return {name: self.shapes[name].field(rows, "se") for name, rows in self.rows.items()}
+    def estimators(self) -> list[str]:
+        return list(self.results[0].scheme.shapes)
+
+    @property
+    def level(self) -> float:
+        return self.results[0].scheme.level
+
+    def cell(self, /, **values: Any) -> "Study":
+        """The study of the cells that have these values."""
+        for name in values.keys() - self.results[0].labels.keys():
+            raise ValueError(not_found(name, self.results[0].labels, "factor"))
+        chosen = tuple(result for result in self.results if matches(result.labels, values))
+        if not chosen:
+            listed = "; ".join(describe(result.shown) for result in self.results[:12])
+            raise ValueError(
+                f"No cell has {describe(values)}. The cells are {listed}{'; …' * (len(self.results) > 12)}."
+            )
+        return Study(chosen, self.seed, self.seconds)
+
+    @property
+    def _only(self) -> CellResult:
+        if len(self.results) > 1:
+            example = ", ".join(f"{name}={value!r}" for name, value in self.results[0].shown.items())
+            raise ValueError(f"The study has {len(self.results)} cells. Choose one, as in study.cell({example}).")
+        return self.results[0]
+
+    def _field(self, field: str) -> dict[str, np.ndarray]:
+        return {
+            name: self._only.scheme.shapes[name].field(rows, field) for name, rows in self._only.by_estimator().items()
+        }
+
+    estimates = property(lambda self: self._field("estimate"))
+    se = property(lambda self: self._field("se"))
+    lower = property(lambda self: self._field("lower"))
+    upper = property(lambda self: self._field("upper"))
+    pvalues = property(lambda self: self._field("pvalue"))
+
+    @property
+    def status(self) -> dict[str, np.ndarray]:
+        """Values of `Status`, or 30 where an `External` estimator raised."""
+        return {name: rows[:, 0].astype(np.int8) for name, rows in self._only.by_estimator().items()}
 
     @property
     def ok(self) -> dict[str, np.ndarray]:
-        return {name: estimate_is_valid(rows[:, 0]) for name, rows in self.rows.items()}
+        return {name: estimate_is_valid(rows[:, 0]) for name, rows in self._only.by_estimator().items()}
 
-    def summary(self) -> "pd.DataFrame":
+    @property
+    def se_ok(self) -> dict[str, np.ndarray]:
+        shapes = self._only.scheme.shapes
+        return {name: (code == Status.OK.value) & ("se" in shapes[name].fields) for name, code in self.status.items()}
+
+    @property
+    def names(self) -> dict[str, list[str]]:
+        return {name: list(shape.names) for name, shape in self._only.scheme.shapes.items()}
+
+    @property
+    def truth(self) -> dict[str, np.ndarray]:
+        return {name: values.copy() for name, values in self._only.scheme.truth.items()}
+
+    @property
+    def reps(self) -> int:
+        """The number of replicates in a cell; the largest, if `mcse` has made them differ."""
+        return max(result.reps for result in self.results)
+
+    def data(self, r: int, /, **cell: Any) -> Any:
+        """The data of replicate `r`, drawn again."""
+        result = self.cell(**cell)._only
+        if result.draw is None:
+            raise ValueError("A file holds no generator. Call `simulate` with the same seed to draw the data again.")
+        if not isinstance(r, Integral) or not 0 <= int(r) < result.reps:
+            raise ValueError(f"`r` must be a whole number from 0 to {result.reps - 1:,}, not {r!r}.")
+        return result.draw(int(r))
+
+    def _frame(self, records: Callable[[CellResult], Iterable[Record]], empty: Sequence[str] = ()) -> "pd.DataFrame":
         import pandas as pd
 
-        records = []
-        for name, rows in self.rows.items():
-            shape, ok, se_ok = self.shapes[name], self.ok[name], rows[:, 0] == Status.OK
-            for j, parameter in enumerate(shape.names):
-                truth = self.truth.get(parameter, np.nan)
-                usable = se_ok & ("se" in shape.fields)
-                errors = [shape.field(rows, field)[usable, j] for field in ("se", "lower", "upper")]
-                measures = point_measures(self.estimates[name][ok, j], truth) | error_measures(*errors, truth)
-                record: dict[str, Any] = {"estimator": name, "parameter": parameter, "failed": int(np.sum(~ok))}
-                for measure, (value, error) in measures.items():
-                    record |= {measure: value, f"{measure}_mcse": error}
-                records.append(record)
-        return pd.DataFrame(records)
+        # A factor keeps its name; a column that would clash with it gets an underscore.
+        rows = [
+            result.shown | {key + "_" * (key in result.shown): value for key, value in record.items()}
+            for result in self.results
+            for record in records(result)
+        ]
+        return pd.DataFrame(rows, columns=None if rows else list(dict.fromkeys([*self.results[0].shown, *empty])))
 
+    def _usual(self) -> list[str]:
+        scheme = self.results[0].scheme
+        return [*USUAL, *["rejection"] * any("pvalue" in s.fields for s in scheme.shapes.values()), *scheme.losses]
 
-def simulate(
-    generate: Callable[..., Any],
-    estimators: Mapping[str, Callable[..., Any]],
-    *,
-    reps: int,
-    truth: Any = None,
-    seed: int = 0,
-    level: float = 0.95,
-) -> Study:
-    """Applies each estimator to `reps` data sets from `generate(key)`."""
-    require_float64()
-    check_level(level)
-    roots = stream_roots(seed, {})
+    def summary(
+        self, measures: str | Sequence[str] | None = None, *, losses: Mapping[str, Loss] | None = None
+    ) -> "pd.DataFrame":
+        """A row for each cell, estimator and parameter, with each measure and its Monte Carlo error, `…_mcse`.
 
-    def build() -> tuple[Engine, dict[str, Shape]]:
-        shapes: dict[str, Shape] = {}
+        `failed` counts the replicates without a valid estimate, which every measure leaves out, and `se_failed`
+        the others without valid errors; `causes` says why. `measures` is a list of names, or "all":
 
-        def replicate(number: jax.Array, roots: jax.Array) -> jax.Array:
-            data, rows = generate(replicate_key(roots[0], number)), []
-            for name, estimator in estimators.items():
-                row, shapes[name] = reduce_result(estimator(data), level)
-                rows.append(row)
-            return jnp.concatenate(rows)
+        - mean, bias, emp_se, mse, rmse: moments of the estimates;
+        - model_se = √mean(se²), and se_error, its error in percent of emp_se;
+        - coverage, width, power (the interval excludes 0), be_coverage (it covers the mean estimate);
+        - rejection: the share of a test's p-values that are at most 1 − level;
+        - median_bias, iqr_se = IQR/1.349, median_abs_error, median_se: for estimates with heavy tails.
 
-        return Engine(replicate, [roots]), shapes
+        The definitions are those of Morris, White and Crowther (2019), Statistics in Medicine 38, 2074–2102.
+        `losses` is as in `simulate`, and replaces those given there.
+        """
+        if losses is not None:
+            changed = tuple(result.with_losses(check_losses(losses)) for result in self.results)
+            return Study(changed, self.seed, self.seconds).summary(measures)
+        own, kept = self.results[0].scheme.losses, self.results[0].rows is not None
+        if measures is None:
+            measures = self._usual()
+        elif isinstance(measures, str):
+            measures = [*MERGEABLE, *NEED_REPLICATES * kept, *own] if measures == "all" else [measures]
+        wanted = check_measures(list(measures), own, kept)
+        return self._frame(lambda result: result.summary(wanted))
 
-    engine, shapes = _ENGINES.fetch((generate, dict(estimators)), level, build, lambda _: True)
-    known: dict[str, float] = {}
-    if truth is not None:
-        values, layout = ravel(truth, "truth")
-        known = dict(zip(layout.names, values, strict=True))
-    names = dict.fromkeys(name for shape in shapes.values() for name in shape.names)
-    for name in known.keys() - names.keys():
-        raise ValueError(f"In `truth`: {not_found(name, names, 'parameter')}")
+    def failures(self) -> "pd.DataFrame":
+        """A row for each cell, estimator and cause of failure. `lost` is "estimate" or only "errors"."""
+        return self._frame(CellResult.failures, ["estimator", "cause", "lost", "count", "share"])
 
-    widths = [shape.width for shape in shapes.values()]
-    rows, chunks = np.empty((reps, sum(widths))), run_chunks(engine, [roots], reps)
-    began = time.perf_counter()
-    for numbers, chunk in chunks:
-        rows[numbers.start : numbers.stop] = chunk
-    parts = dict(zip(shapes, np.split(rows, np.cumsum(widths)[:-1], axis=1), strict=True))
-    return Study(parts, shapes, known, lambda r: generate(replicate_key(roots[0], r)), time.perf_counter() - began)
+    def compare(self, baseline: str) -> "pd.DataFrame":
+        """Each estimator against `baseline`, on the replicates where both are usable; `failed` counts the rest.
+
+        precision_gain is 100·(Var(baseline)/Var(estimator) − 1); mse_ratio and the differences in bias, mse,
+        coverage and rejection put the estimator first. Their errors allow for the common data.
+        """
+        if baseline not in self.estimators:
+            raise ValueError(not_found(baseline, self.estimators, "estimator"))
+        table = self._frame(lambda result: result.comparison(baseline))
+        if table.empty:
+            raise ValueError(f"No other estimator has a parameter of the same name as one of {baseline!r}.")
+        return table
+
+    def report(self) -> Report:
+        """The usual measures as a table, in text that also has `to_html` and `to_latex`."""
+        count, usual = len(self.results), self._usual()
+        varying = any(result.reps != self.reps for result in self.results)
+        title = f"{'Up to ' * varying}{self.reps:,} replicates{f' in each of {count:,} cells' * (count > 1)}"
+        rows = [(result.shown, record) for result in self.results for record in result.summary(usual)]
+        return report(f"{title}; seed {self.seed}", rows, usual, self.level)
+
+    def __repr__(self) -> str:
+        return str(self.report())
+
+    def _repr_html_(self) -> str:
+        return self.report().to_html()

@@ -1,11 +1,14 @@
-"""Spreads an engine's replicates over the cores or the GPU."""
+"""Spreads an engine's replicates over the cores or the GPUs of this machine."""
 
+import itertools
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from .._numerics import tuning
@@ -13,33 +16,124 @@ from .engine import Engine
 
 T = TypeVar("T")
 
+# A long run is cut into about this many chunks, so that a file or a message for each costs little.
+_CHUNKS = 512
+_LONGEST_CHUNK = 16
+_CHUNK_NUMBERS = 2**19
 
-def run_chunks(engine: Engine, shared: Sequence[Any], reps: int) -> Iterator[tuple[range, np.ndarray]]:
-    """The rows of replicates 0 to `reps` − 1, in order, computed on all cores or on the default GPU."""
-    device = tuning.default_device()
-    block = engine.block_size(device, reps)
-    workers = available_cores() if device.platform == "cpu" else 2
-    rounds = -(-reps // (workers * engine.chunk_size(device, block)))
-    size = -(-reps // (rounds * workers * block)) * block
-    run = engine.runner(shared, device, block)
-    ranges = (range(first, min(first + size, reps)) for first in range(0, reps, size))
-    return in_threads(lambda numbers: (numbers, run(numbers)), ranges, workers)
+
+class BlockLayout(NamedTuple):
+    """Replicates are computed `block` at a time, and handed out in chunks that end at multiples of `chunk`."""
+
+    block: int
+    chunk: int
+
+    def ranges(self, start: int, stop: int) -> Iterator[range]:
+        while start < stop:
+            end = min((start // self.chunk + 1) * self.chunk, stop)
+            yield range(start, end)
+            start = end
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(fn: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
-    """`map(fn, items)` on a pool of threads, with a bounded number of items in flight."""
+def local_devices() -> list[Any]:
+    """Every device of the default platform, unless the user has made one of them the default."""
+    device = tuning.default_device()
+    return [device] if device is jax.config.jax_default_device else jax.local_devices(backend=device.platform)
+
+
+def thread_devices() -> list[Any]:
+    """The device of each worker thread. A GPU has a second thread, to feed it while the first reads results."""
+    devices = local_devices()
+    count = max(available_cores(), len(devices)) if devices[0].platform == "cpu" else 2 * len(devices)
+    return list(itertools.islice(itertools.cycle(devices), count))
+
+
+def block_layout(engine: Engine, device: Any, reps: int, workers: int, width: int = 1) -> BlockLayout:
+    block = engine.block_size(device, reps)
+    usual = engine.chunk_size(device, block)
+    if reps >= _CHUNKS * usual:
+        multiple = min(reps // (_CHUNKS * usual), _LONGEST_CHUNK, _CHUNK_NUMBERS // (usual * width))
+        return BlockLayout(block, usual * max(multiple, 1))
+    rounds = -(-reps // (workers * usual))
+    return BlockLayout(block, -(-reps // (rounds * workers * block)) * block)
+
+
+class Runner:
+    """Runs an engine on one device. When the device's memory runs out, it goes on with smaller blocks."""
+
+    def __init__(self, engine: Engine, shared: Sequence[Any], device: Any, block: int) -> None:
+        self._engine, self._shared, self._device, self._block = engine, shared, device, block
+        self._run: Callable[[range], np.ndarray] | None = None
+        self._lock = threading.Lock()
+
+    def _backing_off(self, use: Callable[[Callable[[range], np.ndarray]], T]) -> T:
+        while True:
+            try:
+                with self._lock:
+                    block = self._block
+                    run = self._run = self._run or self._engine.runner(self._shared, self._device, block)
+                return use(run)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                if block == 1:
+                    raise MemoryError(f"A single replicate does not fit in the memory of {self._device}.") from error
+                with self._lock:
+                    if self._block == block:
+                        self._block, self._run = block // 2, None
+
+    def compile(self) -> None:
+        self._backing_off(lambda run: None)
+
+    def __call__(self, numbers: range) -> np.ndarray:
+        return self._backing_off(lambda run: run(numbers))
+
+
+class ThreadDevices:
+    """Gives each thread that asks a device of its own."""
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self._next, self._mine = itertools.cycle(devices), threading.local()
+
+    def mine(self) -> Any:
+        if not hasattr(self._mine, "device"):
+            self._mine.device = next(self._next)
+        return self._mine.device
+
+
+def run_chunks(engine: Engine, shared: Sequence[Any], reps: int) -> Iterator[tuple[range, np.ndarray]]:
+    """The rows of replicates 0 to `reps` − 1, in order, computed on all cores or all GPUs."""
+    devices = thread_devices()
+    layout, assigned = block_layout(engine, devices[0], reps, len(devices)), ThreadDevices(devices)
+    runners = {device: Runner(engine, shared, device, layout.block) for device in devices}
+    runners[devices[0]].compile()
+    return in_threads(lambda some: (some, runners[assigned.mine()](some)), layout.ranges(0, reps), len(devices))
+
+
+def in_threads(
+    fn: Callable[[Any], T],
+    items: Iterable[Any],
+    workers: int,
+    window: Callable[[], int] | None = None,
+    cancel: Callable[[], None] = lambda: None,
+) -> Generator[T, None, None]:
+    """`map(fn, items)` on a pool of threads, with at most `window()` items in flight.
+
+    If it is abandoned, it calls `cancel` and waits for the items that have begun.
+    """
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[T]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(fn, item))
-            if len(pending) > 2 * workers:
+            while len(pending) >= (window() if window else 2 * workers + 1):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
+        cancel()
         pool.shutdown(cancel_futures=True)

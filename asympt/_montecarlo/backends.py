@@ -1,0 +1,138 @@
+"""Where a study's chunks are computed: in this process, or by the workers of an executor."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
+
+from .._numerics.fingerprint import Cache
+from .._numerics.precision import require_float64
+from .experiment import Experiment
+from .workers import BlockLayout, ThreadDevices, available_cores, in_threads, local_devices, thread_devices
+
+T = TypeVar("T")
+
+_MAX_IN_FLIGHT = 2048
+_ONE_CORE = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class Backend:
+    """`call(fn, *args)` runs `fn(experiment, device, *args)` on some worker, and `map` keeps all of them busy."""
+
+    workers: int
+
+    def call(self, fn: Callable[..., T], *args: Any) -> T:
+        raise NotImplementedError
+
+    def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
+        raise NotImplementedError
+
+    def compile(self, layouts: Mapping[int, BlockLayout]) -> None:
+        """Compiles ahead for these cells, where that is possible."""
+
+
+class Local(Backend):
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._devices = experiment, thread_devices()
+        self._assigned = ThreadDevices(self._devices)
+        self.workers = len(self._devices)
+
+    def call(self, fn: Callable[..., T], *args: Any) -> T:
+        return fn(self._experiment, self._assigned.mine(), *args)
+
+    def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
+        return in_threads(fn, items, self.workers)
+
+    def compile(self, layouts: Mapping[int, BlockLayout]) -> None:
+        experiment = self._experiment
+        distinct = {(experiment.programs[i], d, layouts[i].block): i for i in layouts for d in self._devices}
+        runners = [experiment.runner(device, i, block) for (_, device, block), i in distinct.items()]
+        list(in_threads(lambda runner: runner and runner.compile(), runners, available_cores()))
+
+
+_RECEIVED: Cache[tuple[Experiment, ThreadDevices]] = Cache(4)
+_RECEIVING = threading.Lock()
+
+
+def _work(token: str, packed: bytes, fn: Callable[..., T], *args: Any) -> T:
+    """Runs on a worker, where importing this module has turned on float64 before any array is unpacked."""
+    import cloudpickle
+
+    require_float64()
+    with _RECEIVING:
+        received = _RECEIVED.get(token)
+        if received is None:
+            received = _RECEIVED.put(token, (cloudpickle.loads(packed), ThreadDevices(local_devices())))
+    return fn(received[0], received[1].mine(), *args)
+
+
+class Remote(Backend):
+    """Each piece of work has a thread here that waits for it, so local and remote runs share one scheduler."""
+
+    def __init__(self, experiment: Experiment, executor: Any) -> None:
+        import cloudpickle
+
+        try:
+            # The standard pickle cannot carry lambdas or closures.
+            self._packed: Any = cloudpickle.dumps(experiment)
+        except Exception as error:
+            raise TypeError(f"The study's functions refer to something that workers cannot be sent: {error}") from error
+        self._token, self._executor = hashlib.sha256(self._packed).hexdigest(), executor
+        self._in_flight: set[Future[Any]] = set()
+        self.workers = getattr(executor, "_max_workers", None) or available_cores()
+
+    def _submit(self, *args: Any) -> Any:
+        return self._executor.submit(_work, self._token, self._packed, *args)
+
+    def _window(self) -> int:
+        return min(2 * self.workers + 1, _MAX_IN_FLIGHT)
+
+    def call(self, fn: Callable[..., T], *args: Any) -> T:
+        future = self._submit(fn, *args)
+        self._in_flight.add(future)
+        result: T = future.result()
+        self._in_flight.discard(future)
+        return result
+
+    def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
+        return in_threads(fn, items, _MAX_IN_FLIGHT, self._window, self._cancel)
+
+    def _cancel(self) -> None:
+        for future in list(self._in_flight):
+            future.cancel()
+
+
+class Dask(Remote):
+    def __init__(self, experiment: Experiment, client: Any) -> None:
+        super().__init__(experiment, client)
+        # As the result of a task, the study goes to each worker once, and is restored if a worker dies.
+        self._packed = client.submit(bytes, self._packed, pure=False)
+        self._counted = -float("inf")
+        self._window()
+
+    def _submit(self, *args: Any) -> Any:
+        return self._executor.submit(_work, self._token, self._packed, *args, pure=False)
+
+    def _window(self) -> int:
+        # A queueing system adds workers while the study runs.
+        if time.monotonic() > self._counted + 2:
+            self.workers, self._counted = max(sum(self._executor.nthreads().values()), 1), time.monotonic()
+        return super()._window()
+
+
+def choose_backend(experiment: Experiment, executor: Any) -> Backend:
+    if executor is None and not experiment.external:
+        return Local(experiment)
+    if executor is None:
+        from joblib.externals.loky import get_reusable_executor
+
+        # Unlike those of multiprocessing, these workers neither fork JAX's threads nor run the user's script again.
+        environment = _ONE_CORE | {"JAX_PLATFORMS": "cpu"}
+        executor = get_reusable_executor(available_cores(), timeout=60, env=environment)
+    if isinstance(executor, Executor):
+        return Remote(experiment, executor)
+    if hasattr(executor, "submit") and hasattr(executor, "nthreads"):
+        return Dask(experiment, executor)
+    raise TypeError(f"`executor` must be a concurrent.futures.Executor or a Dask client, not {executor!r}.")

@@ -1,0 +1,155 @@
+"""Everything that a worker needs to compute any chunk of a study, on this machine or another."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._numerics.fingerprint import Cache
+from .._numerics.staging import staged
+from .._solving.status import Status
+from .external import TRIALS, External, external_row, failed_row, find_shape
+from .generator import POISSON_LIMIT
+from .grid import Cell, in_cell, names_wanted
+from .outcome import INEXACT_POISSON, Shape, split_rows
+from .program import programs_for
+from .streams import replicate_key, stream_roots
+from .tally import Loss, Scheme
+from .truth import Truth
+from .workers import BlockLayout, Runner, block_layout
+
+_EXTERNAL_CHUNK = 256
+_key_of = staged(replicate_key)
+
+
+class Experiment:
+    """A study's functions, cells and settings. Cells are referred to by their position."""
+
+    def __init__(
+        self,
+        generate: Callable[..., Any],
+        estimators: Mapping[str, Any],
+        cells: Sequence[Cell],
+        truth: Any,
+        *,
+        seed: int,
+        level: float,
+        keeps_rows: bool,
+        losses: Mapping[str, Loss],
+    ) -> None:
+        self.generate, self.estimators, self.cells = generate, dict(estimators), cells
+        self.seed, self.level, self.keeps_rows, self.losses = seed, level, keeps_rows, losses
+        self.roots = [stream_roots(seed, cell.labels) for cell in cells]
+        self.external = {name: e for name, e in estimators.items() if isinstance(e, External)}
+        factors = list(cells[0].labels)
+        self._wanted = {
+            name: names_wanted(e.function, [*factors, "key", "rng"], f"Estimator {name!r}")
+            if isinstance(e, External)
+            else names_wanted(e, [*factors, "key"], f"Estimator {name!r}")
+            for name, e in estimators.items()
+        }
+        used = set(names_wanted(generate, factors, "The generator")).union(*self._wanted.values())
+        self._trace()
+        if not used & {"key", "rng"} and not any(program.generator.is_random for program in self.programs):
+            raise ValueError(
+                "The generator does not use its key, so every replicate would be the same. Draw with jax.random or "
+                "ap.random: NumPy's random numbers are drawn only once, when the study is compiled."
+            )
+        known, self.schemes = Truth(truth), []
+        for i, cell in enumerate(cells):
+            shapes = {name: self._shape(i, name) for name in estimators}
+            self.schemes.append(Scheme(shapes, known.of_cell(cell, shapes), level, tuple(losses)))
+        known.require_all_matched()
+        for name in set(factors) - used - known.factors_used:
+            raise ValueError(f"`grid` has the factor {name!r}, but neither the generator nor an estimator names it.")
+
+    def _trace(self) -> None:
+        compiled = {name: e for name, e in self.estimators.items() if name not in self.external}
+        self.programs = programs_for(self.generate, compiled, self.level, self.cells)
+        self._runners: Cache[Runner] = Cache(64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("programs", "_runners")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._trace()
+
+    def _shape(self, i: int, name: str) -> Shape:
+        if name not in self.external:
+            return self.programs[i].shapes[name]
+        sets = enumerate(self.data_sets(i, range(TRIALS)))
+        inputs = ((data, self._arguments(i, name, r)) for r, (data, status) in sets if status != Status.INVALID_DATA)
+        return find_shape(name, self.external[name], inputs, self.level)
+
+    def _arguments(self, i: int, name: str, r: int) -> dict[str, Any]:
+        wanted, given, root = self._wanted[name], self.cells[i].values, self.roots[i][1]
+        if "key" in wanted:
+            given["key"] = _key_of(root, np.uint32(r))
+        if "rng" in wanted:
+            given["rng"] = np.random.default_rng([*root.tolist(), r])
+        return {argument: given[argument] for argument in wanted}
+
+    def _kept_sets(self, i: int, numbers: range) -> Iterator[tuple[Any, int]]:
+        program, values = self.programs[i], list(self.cells[i].traced.values())
+        block = max(min(2**14 // max(program.generator.size, 1), 256), 1)
+        if program.engine is not None and jax.default_backend() == "cpu":
+            block = program.engine.block_size(jax.devices()[0], 1)
+        return program.generator.data_sets(self.roots[i][0], numbers, values, block)
+
+    def data_sets(self, i: int, numbers: range) -> Iterator[tuple[Any, int]]:
+        """Each replicate's data, in NumPy arrays, and their status."""
+        for kept, status in self._kept_sets(i, numbers):
+            yield jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, kept.value), status
+
+    def data(self, i: int, r: int) -> Any:
+        kept, _ = next(self._kept_sets(i, range(r, r + 1)))
+        return jax.tree.map(jnp.asarray, kept).value
+
+    def layout(self, device: Any, i: int, reps: int, workers: int) -> BlockLayout:
+        engine = self.programs[i].engine
+        layout = block_layout(engine, device, reps, workers, self.schemes[i].width) if engine else BlockLayout(1, 1)
+        return layout._replace(chunk=min(-(-reps // (8 * workers)), _EXTERNAL_CHUNK)) if self.external else layout
+
+    def runner(self, device: Any, i: int, block: int) -> Runner | None:
+        engine, key = self.programs[i].engine, (device, i, block)
+        if engine is None:
+            return None
+        shared = [self.roots[i], *self.cells[i].traced.values()]
+        return self._runners.get(key) or self._runners.put(key, Runner(engine, shared, device, block))
+
+    def _with_external(self, i: int, numbers: range, compiled: np.ndarray | None) -> np.ndarray:
+        shapes = self.schemes[i].shapes
+        rows = np.empty((len(numbers), self.schemes[i].width))
+        parts = split_rows(rows, shapes)
+        if compiled is not None:
+            for name, part in split_rows(compiled, self.programs[i].shapes).items():
+                parts[name][:] = part
+        for k, (data, status) in enumerate(self.data_sets(i, numbers)):
+            for name, estimator in self.external.items():
+                parts[name][k] = (
+                    external_row(estimator, shapes[name], data, self._arguments(i, name, numbers[k]), self.level)
+                    if status == Status.OK
+                    else failed_row(shapes[name], status)
+                )
+        return rows
+
+    def rows(self, device: Any, i: int, numbers: range, block: int) -> np.ndarray:
+        runner = self.runner(device, i, block)
+        rows = runner(numbers) if runner else None
+        if rows is None or self.external:
+            rows = self._with_external(i, numbers, rows)
+        if np.any(inexact := rows[:, 0] == INEXACT_POISSON):
+            raise ValueError(
+                f"In replicate {numbers[int(inexact.argmax())]}{in_cell(self.cells[i].shown)}, the generator calls "
+                f"jax.random.poisson with a rate above {POISSON_LIMIT:,.0f}, where its float32 arithmetic gives the "
+                "wrong law. Use ap.random.poisson."
+            )
+        return rows
+
+    def chunk(self, device: Any, i: int, numbers: range, block: int) -> np.ndarray:
+        """What the study keeps of these replicates: their rows or their tally."""
+        rows = self.rows(device, i, numbers, block)
+        return rows if self.keeps_rows else self.schemes[i].tally(rows, self.losses)

@@ -1,0 +1,110 @@
+"""A study's data generator, traced once and watched for draws that cannot be trusted."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Literal, jaxprs_in_params
+
+from .._numerics import tuning
+from .._numerics.kept import Kept
+from .._numerics.staging import staged
+from .._solving.status import Status, first_status
+from .outcome import INEXACT_POISSON
+from .streams import replicate_key
+
+# `jax.random.poisson` accepts draws by a float32 log-probability, whose error passes 1% at about this rate.
+POISSON_LIMIT = 2e4
+# `jax.random.truncated_normal` gives the largest float where it overflows.
+_LARGEST = 1e308
+
+
+def _is_poisson(eqn: Any) -> bool:
+    return bool(eqn.params.get("name") == "_poisson")
+
+
+def _hides_poisson(eqn: Any) -> bool:
+    return any(_is_poisson(e) or _hides_poisson(e) for inner in jaxprs_in_params(eqn.params) for e in inner.eqns)
+
+
+def _evaluate(closed: Any, args: Sequence[Any], rates: list[Any]) -> list[Any]:
+    """Runs a jaxpr with its `jit` calls opened, so that what is common to all replicates can be seen.
+
+    The rate of each `jax.random.poisson` is added to `rates`, or None if it lies inside a loop or a branch.
+    """
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Any]:
+        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+
+    for eqn in jaxpr.eqns:
+        inputs = read(eqn.invars)
+        if _is_poisson(eqn):
+            rates.append(inputs[-1])
+            outputs = tuning.bind(eqn, *inputs)
+        elif eqn.primitive.name == "jit":
+            outputs = _evaluate(eqn.params["jaxpr"], inputs, rates)
+        else:
+            rates += [None] * _hides_poisson(eqn)
+            outputs = tuning.bind(eqn, *inputs)
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _is_finite(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray | jax.Array) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        return True
+    xp: Any = jnp if isinstance(leaf, jax.core.Tracer) else np
+    return xp.all(xp.abs(xp.asarray(leaf, dtype=float)) < _LARGEST)
+
+
+class Generator:
+    """`generate(key, *values)` as it stood when the study began. What it returns untraced is never copied."""
+
+    def __init__(self, generate: Callable[..., Any], values: Sequence[np.ndarray]) -> None:
+        key = jax.eval_shape(replicate_key, np.zeros(2, np.uint32), np.uint32(0))
+        self._closed, kept = jax.make_jaxpr(lambda *args: Kept(generate(*args)), return_shape=True)(key, *values)
+        self._treedef = jax.tree.structure(kept)
+        jaxpr = self._closed.jaxpr
+        read = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars)]
+        self.is_random = any(v is jaxpr.invars[0] for v in read)
+        self.size = sum(aval.size for aval in self._closed.out_avals)
+
+    def draw(self, root: Array, number: Array, values: Sequence[Any]) -> tuple[Kept[Any], Array]:
+        """The data of one replicate, and a status that is not OK if they are unusable."""
+        rates: list[Any] = []
+        kept = self._treedef.unflatten(_evaluate(self._closed, [replicate_key(root, number), *values], rates))
+        if any(rate is None for rate in rates):
+            warnings.warn(
+                "The generator calls jax.random.poisson inside a loop or a branch, where its rates cannot be "
+                f"checked. It is wrong for rates above {POISSON_LIMIT:,.0f}; ap.random.poisson is right for all.",
+                stacklevel=2,
+            )
+        rates = [rate for rate in rates if rate is not None]
+        checks = [_is_finite(leaf) for leaf in jax.tree.leaves(kept.value)]
+        checks += [jnp.all((rate >= 0) & jnp.isfinite(rate)) for rate in rates]
+        valid = functools.reduce(jnp.logical_and, checks, jnp.array(True))
+        inexact = [(jnp.any(rate > POISSON_LIMIT), INEXACT_POISSON) for rate in rates]
+        return kept, first_status((~valid, Status.INVALID_DATA), *inexact)
+
+    def data_sets(
+        self, root: np.ndarray, numbers: range, values: Sequence[np.ndarray], block: int
+    ) -> Iterator[tuple[Kept[Any], int]]:
+        """Data and status of each replicate, as NumPy arrays. Blocks like the study's own give the same last bits."""
+        for first in range(numbers.start, numbers.stop, block):
+            some = np.resize(np.arange(first, min(first + block, numbers.stop), dtype=np.uint32), block)
+            kept, status = jax.tree.map(np.asarray, _draw_block(self, root, some, list(values)))
+            leaves = jax.tree.leaves(kept)
+            for i in range(min(block, numbers.stop - first)):
+                yield self._treedef.unflatten([leaf[i].copy() for leaf in leaves]), int(status[i])
+
+
+@staged
+def _draw_block(generator: Generator, root: Array, numbers: Array, values: list[Array]) -> tuple[Kept[Any], Array]:
+    return jax.vmap(lambda number: generator.draw(root, number, values))(numbers)

@@ -1,0 +1,48 @@
+"""The mean of a random vector at each of several parameter values, without keeping the replicates."""
+
+from collections.abc import Callable, Hashable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from .._numerics.fingerprint import Cache
+from .._numerics.precision import require_float64
+from .engine import Engine
+from .streams import MAX_REPS, replicate_key, stream_roots
+from .workers import run_chunks
+
+_ENGINES: Cache[Engine] = Cache(16)
+
+
+def simulated_means(
+    draw: Callable[[Array, Array, Array], Array], points: np.ndarray, reps: int, seed: int, source: Any, key: Hashable
+) -> tuple[np.ndarray, np.ndarray]:
+    """Means of `draw(data_key, other_key, point)` and their Monte Carlo errors, a row for each point.
+
+    Every point sees the same keys. The compiled code is reused while `source` and `key`, which must hold all
+    that `draw` depends on, are unchanged.
+    """
+    require_float64()
+    if not isinstance(reps, Integral) or not 2 <= reps <= MAX_REPS:
+        raise ValueError(f"`reps` must be a whole number from 2 to {MAX_REPS:,}, not {reps!r}.")
+    roots = stream_roots(seed, {})
+
+    def replicate(number: Array, roots: Array, point: Array) -> Array:
+        return draw(replicate_key(roots[0], number), replicate_key(roots[1], number), point)
+
+    engine = _ENGINES.fetch(
+        source, (key, points.shape[1:]), lambda: Engine(replicate, [roots, points[0]]), lambda _: True
+    )
+
+    def at(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shift, total, squares = None, np.zeros(1), np.zeros(1)
+        for _, rows in run_chunks(engine, [roots, point], reps):
+            shift = rows.mean(0) if shift is None else shift
+            total, squares = total + (rows - shift).sum(0), squares + ((rows - shift) ** 2).sum(0)
+        return shift + total / reps, np.sqrt(np.maximum(squares - total**2 / reps, 0) / (reps - 1) / reps)
+
+    with np.errstate(invalid="ignore"):
+        means, errors = zip(*map(at, points), strict=True)
+    return np.array(means), np.array(errors)

@@ -1,0 +1,106 @@
+"""The compiled part of a study: one program for all the cells that differ only in traced values."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.fingerprint import Cache
+from .._solving.status import Status
+from .engine import Engine
+from .generator import Generator
+from .grid import Cell, in_cell, names_wanted
+from .outcome import Shape, reduce_result
+from .streams import replicate_key
+
+_TRACING_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+@contextlib.contextmanager
+def _explained(what: str, cell: Cell, remedy: str) -> Iterator[None]:
+    if cell.traced:
+        remedy += f" The values of {list(cell.traced)} are traced; name any that sets a shape or an `if` in `static`."
+    try:
+        yield
+    except _TRACING_ERRORS as error:
+        raise TypeError(
+            f"{what} cannot be compiled: it hands a traced value to NumPy, SciPy, `if`, `float` or a boolean "
+            f"index. {remedy}"
+        ) from error
+    except Exception as error:
+        error.add_note(f"{what} raised this while it was traced{in_cell(cell.shown)}. {remedy}")
+        raise
+
+
+class Program:
+    """The generator and the JAX estimators at the static values of `cell`.
+
+    The engine's shared arrays are a cell's stream roots and then its traced values.
+    """
+
+    def __init__(
+        self, generate: Callable[..., Any], estimators: Mapping[str, Callable[..., Any]], level: float, cell: Cell
+    ) -> None:
+        def offered(values: Sequence[Any]) -> dict[str, Any]:
+            return cell.static | dict(zip(cell.traced, values, strict=True))
+
+        def generate_at(key: Array, *values: Array) -> Any:
+            given = offered(values)
+            return generate(key, **{name: given[name] for name in names_wanted(generate, given, "The generator")})
+
+        def replicate(number: Array, roots: Array, *values: Array) -> Array:
+            kept, data_status = self.generator.draw(roots[0], number, values)
+            given, rows = offered(values) | {"key": replicate_key(roots[1], number)}, []
+            for name, estimator in estimators.items():
+                what = f"Estimator {name!r}"
+                arguments = {n: given[n] for n in names_wanted(estimator, given, what)}
+                with _explained(what, cell, "An estimator that is not written in JAX must be wrapped in ap.External."):
+                    row, self.shapes[name] = reduce_result(estimator(kept.value, **arguments), level)
+                unusable = jnp.where(np.arange(len(row)) == 0, data_status, np.nan)
+                rows.append(jnp.where(data_status == Status.OK.value, row, unusable))
+            return jnp.concatenate(rows)
+
+        values = list(cell.traced.values())
+        with _explained("The generator", cell, "It must draw with jax.random or ap.random, from the key it is given."):
+            self.generator = Generator(generate_at, values)
+        self.shapes: dict[str, Shape] = {}
+        self.engine = Engine(replicate, [np.zeros((2, 2), np.uint32), *values]) if estimators else None
+
+
+_PROGRAMS: Cache[Program] = Cache(32)
+# A grid may have more programs than the first cache holds.
+_GRIDS: Cache[dict[Hashable, Program]] = Cache(4)
+
+
+def _traced_types(cell: Cell) -> Hashable:
+    return tuple((name, value.shape, value.dtype) for name, value in cell.traced.items())
+
+
+def programs_for(
+    generate: Callable[..., Any], estimators: Mapping[str, Callable[..., Any]], level: float, cells: Sequence[Cell]
+) -> list[Program]:
+    """The program of each cell, traced only if no earlier study had the same one."""
+    kinds = [(tuple(cell.labels[name] for name in cell.static), _traced_types(cell)) for cell in cells]
+    examples: dict[Hashable, Cell] = dict(zip(kinds, cells, strict=True))
+    functions = generate, dict(estimators)
+
+    def fetch(cell: Cell) -> Program:
+        key = level, _traced_types(cell)
+        return _PROGRAMS.fetch((functions, cell.static), key, lambda: Program(*functions, level, cell), lambda _: True)
+
+    programs = _GRIDS.fetch(
+        (functions, [cell.static for cell in examples.values()]),
+        (level, *examples),
+        lambda: {kind: fetch(cell) for kind, cell in examples.items()},
+        lambda _: True,
+    )
+    return [programs[kind] for kind in kinds]
