@@ -1,0 +1,43 @@
+"""Special functions whose derivatives are right where JAX's are wrong or missing, and exact samplers."""
+
+from . import random
+from ._elementary import (
+    boxcox,
+    exprel,
+    inv_boxcox,
+    log1mexp,
+    log1prel,
+    log_sigmoid,
+    softplus,
+    standardize,
+    xlog1py,
+    xlogy,
+)
+from ._gamma import betaln, log_rising_product, t_logpdf
+from ._incomplete import log_betainc, log_betaincc, log_gammainc, log_gammaincc, t_logcdf
+from ._normal import log_ndtr, log_ndtr_between, ndtri_exp
+
+__all__ = [
+    "betaln",
+    "boxcox",
+    "exprel",
+    "inv_boxcox",
+    "log1mexp",
+    "log1prel",
+    "log_betainc",
+    "log_betaincc",
+    "log_gammainc",
+    "log_gammaincc",
+    "log_ndtr",
+    "log_ndtr_between",
+    "log_rising_product",
+    "log_sigmoid",
+    "ndtri_exp",
+    "random",
+    "softplus",
+    "standardize",
+    "t_logcdf",
+    "t_logpdf",
+    "xlog1py",
+    "xlogy",
+]

@@ -1,0 +1,64 @@
+"""Ratios of gamma functions, arranged so that the large terms cancel on paper."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from .._numerics.elementary import _BERNOULLI, _STIRLING_FROM, polynomial
+from ._elementary import floats, log1prel, within
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_STIRLING = [b / ((2 * k + 2) * (2 * k + 1)) for k, b in enumerate(_BERNOULLI)]
+
+
+def stirling_series(r: Array) -> Array:
+    return r * polynomial(_STIRLING, r * r)
+
+
+def stirling_error(r: Array) -> Array:
+    """log Γ(x) − (x − ½)·log x + x − log √(2π) at x = 1/r, smooth down to r = 0."""
+    large = r <= 1 / _STIRLING_FROM
+    x = 1 / jnp.where(large, 1.0, r)
+    direct = lax.lgamma(x) - (x - 0.5) * jnp.log(x) + x - LOG_ROOT_TWO_PI
+    return jnp.where(large, stirling_series(jnp.where(large, r, 0.0)), direct)
+
+
+def deviance(a: Array, x: Array) -> Array:
+    """a·log(a/x) + x − a."""
+    step = (x - a) / a
+    near = within(step, 0.5)
+    return x - a - a * jnp.where(near, jnp.log1p(jnp.where(near, step, 0.0)), jnp.log(x) - jnp.log(a))
+
+
+def log_gamma_kernel(a: Array, x: Array) -> Array:
+    """log(xᵃ·e⁻ˣ/Γ(a))."""
+    return 0.5 * jnp.log(a) - LOG_ROOT_TWO_PI - stirling_error(1 / a) - deviance(a, x)
+
+
+def betaln(a: ArrayLike, b: ArrayLike) -> Array:
+    """log B(a, b) for positive a and b, however large or unequal."""
+    a, b = floats(a, b)
+    errors = stirling_error(1 / a) + stirling_error(1 / b) - stirling_error(1 / (a + b))
+    powers = (a - 0.5) * jnp.log1p(b / a) + (b - 0.5) * jnp.log1p(a / b)
+    return errors + LOG_ROOT_TWO_PI - 0.5 * jnp.log(a + b) - powers
+
+
+def log_rising_product(k: ArrayLike, step: ArrayLike) -> Array:
+    """log Π (1 + j·step) over 0 ≤ j < k, that is log(stepᵏ·Γ(k + 1/step)/Γ(1/step)), for any real k ≥ 0.
+
+    It is smooth at step = 0, where the negative binomial law becomes Poisson's.
+    """
+    k, step = floats(k, step)
+    reach = k * step
+    errors = stirling_error(step / (1 + reach)) - stirling_error(step)
+    return errors + k * (log1prel(reach) - 1) + (k - 0.5) * jnp.log1p(reach)
+
+
+def t_logpdf(t: ArrayLike, df: ArrayLike) -> Array:
+    """The log-density of Student's t. It is the normal's at df = ∞."""
+    t, df = floats(t, df)
+    inverse = 1 / df
+    spread = t * t * inverse
+    return log_rising_product(0.5, 2 * inverse) - LOG_ROOT_TWO_PI - 0.5 * (t * t + spread) * log1prel(spread)
