@@ -1,0 +1,30 @@
+"""Where the classical theory breaks: regression with p/n → κ, and testing in high dimensions."""
+
+from .corrected import CorrectedFit, corrected_logistic
+from .detection import (
+    chi2_test,
+    detection_boundary,
+    higher_criticism,
+    max_test,
+    risk_of_test,
+    separation_rate,
+    smooth_test,
+    sparse_means,
+)
+from .logistic import LogisticLimit, logistic_boundary, logistic_limit
+
+__all__ = [
+    "CorrectedFit",
+    "LogisticLimit",
+    "chi2_test",
+    "corrected_logistic",
+    "detection_boundary",
+    "higher_criticism",
+    "logistic_boundary",
+    "logistic_limit",
+    "max_test",
+    "risk_of_test",
+    "separation_rate",
+    "smooth_test",
+    "sparse_means",
+]
