@@ -1,0 +1,80 @@
+"""Intervals that cover all the parameters at once."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._fitting.estimate import WaldEstimate
+from .._numerics.linalg import unit_diagonal
+from .._numerics.staging import is_eager, staged
+from .._numerics.tails import check_level, critical_value
+from .bootstrap_result import Bootstrap
+from .references import chi2_tail, normal_points
+from .subject import over_batches
+
+_POINTS, _BINS = 2**14, 256
+_MAX_SIZE = 2000
+
+
+class Band(eqx.Module):
+    """The estimate ± `critical` standard errors. `lower` and `upper` are shaped like its `params`."""
+
+    lower: Any
+    upper: Any
+    critical: Array
+
+
+@staged
+def _normal_critical(cov: Array, df: Array | None, level: Array) -> Array:
+    """The quantile of max|Zⱼ|. Z is a length, whose law is known, times a direction, which is averaged over."""
+    size = len(cov)
+    bends, vectors = jnp.linalg.eigh(unit_diagonal(cov)[0])
+    directions = normal_points(_POINTS, size)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    # The first coordinates of the points are the most even, so they go to the longest axes.
+    reach = jnp.max(jnp.abs(directions @ (vectors * jnp.sqrt(jnp.maximum(bends, 0.0))[None, :]).T[::-1]), 1)
+    # The tail is smooth in the reach, so sharing each point between two nodes of a grid loses little.
+    place = reach / jnp.max(reach) * _BINS
+    low = jnp.minimum(jnp.floor(place), _BINS - 1).astype(int)
+    shares = jnp.zeros(_BINS + 1).at[low].add(1 + low - place).at[low + 1].add(place - low)[1:] / _POINTS
+    nodes = jnp.max(reach) * np.arange(1, _BINS + 1) / _BINS
+
+    def bisect(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        short = shares @ chi2_tail((middle / nodes) ** 2, size, df) > 1 - level
+        return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
+
+    # It lies between the pointwise value and Bonferroni's.
+    ends = lax.fori_loop(0, 16, bisect, (critical_value(level, df), critical_value(1 - (1 - level) / size, df)))
+    return jnp.where(jnp.all(jnp.isfinite(cov)), (ends[0] + ends[1]) / 2, np.nan)
+
+
+@staged
+def _bootstrap_critical(replicates: Array, theta: Array, se: Array, level: Array) -> Array:
+    errors = jnp.abs(replicates - theta[None, :]) / jnp.where(se == 0, 1.0, se)[None, :]
+    return jnp.nanquantile(jnp.max(errors, 1), level)
+
+
+@over_batches
+def simultaneous_band(estimate: WaldEstimate, level: float = 0.95) -> Band:
+    """The sup-t band θ̂ⱼ ± c·seⱼ, where c is the `level` quantile of max|θ̂ⱼ − θⱼ|/seⱼ.
+
+    `estimate` is a fit, a transform such as a curve on a grid, or a bootstrap, whose replicates then give c.
+    Montiel Olea and Plagborg-Møller (2019), *Simultaneous confidence bands*.
+    """
+    check_level(level)
+    theta, se, share = estimate.flat, estimate.flat_se, jnp.asarray(level, float)
+    if isinstance(estimate, Bootstrap):
+        critical = _bootstrap_critical(estimate.replicates, theta, se, share)
+    elif len(theta) > _MAX_SIZE:
+        raise ValueError(f"A band is limited to {_MAX_SIZE:,} numbers, but there are {len(theta):,}. Use a coarser grid.")
+    elif is_eager() and np.isnan(estimate.cov).any() and not np.isnan(se).any():
+        raise ValueError("A band needs the correlations too. Give the estimate a `cov`, not only `se`.")
+    else:
+        critical = _normal_critical(lax.stop_gradient(estimate.cov), estimate.df, share)
+    xp: Any = np if is_eager() else jnp
+    half = xp.asarray(critical) * xp.asarray(se)
+    return Band(*(estimate.layout.unravel(xp.asarray(theta) + sign * half) for sign in (-1, 1)), critical)

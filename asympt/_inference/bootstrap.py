@@ -1,0 +1,185 @@
+"""The bootstrap of any fit."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._covariance.base import Covariance, influence
+from .._covariance.cluster import BoundCluster
+from .._covariance.hac import HAC
+from .._covariance.independent import Heteroskedastic
+from .._fitting.result import Fit
+from .._numerics.arguments import whole_number
+from .._numerics.caller import warn_caller
+from .._numerics.layout import not_found
+from .._numerics.linalg import diagonal
+from .._numerics.staging import is_eager, is_traced, staged
+from .._solving.solution import Solution, Task
+from .._solving.status import FitWarning, Status, estimate_is_valid
+from .bootstrap_result import Bootstrap, summarise
+from .refitting import Functions, Refit, make_refit, require_simulation
+from .replication import check_reps, replicate, stream_root
+from .subject import require_fit
+from .units import Blocks, OfResample, RepeatedRows, Rows, Units, make_clusters
+
+_KINDS = ("pairs", "cluster", "block", "multiplier", "parametric")
+_NOTABLE_FAILURES = 0.05
+
+
+class _Plan(NamedTuple):
+    """`matches` says that the fit's covariance is one over the same units, which a resample must then count anew."""
+
+    refit: Refit
+    units: Units
+    multiplier: bool
+    matches: bool
+
+
+def _errors(units: Units, multiplicities: Array, task: Task, solution: Solution) -> Array:
+    """Standard errors that treat the units as independent."""
+    if isinstance(units, Rows | RepeatedRows) and not task.objective.sampling:
+        return jnp.sqrt(diagonal(solution.sandwich))
+    return jnp.sqrt(diagonal(OfResample(units, multiplicities).estimate(task, solution).matrix))
+
+
+def _row(solution: Solution, se: Array) -> Array:
+    theta = jnp.where(estimate_is_valid(solution.status), solution.theta, np.nan)
+    return jnp.concatenate([theta, jnp.where(solution.status == Status.OK.value, se, np.nan)])
+
+
+def _weighted_replicate(key: Array, plan: _Plan, functions: Functions) -> Array:
+    refit, units = plan.refit, plan.units
+    multiplicities = units.multipliers(key) if plan.multiplier else units.resample(key)
+    task = refit.task._replace(objective=units.reweight(refit.task.objective, multiplicities))
+    if functions.init is not None:
+        # The start function takes rows, not weights. For whole counts these are exactly the resample's rows.
+        running = jnp.cumsum(units.spread(multiplicities))
+        rows = jnp.searchsorted(running * (len(running) / running[-1]), np.arange(len(running)) + 0.5)
+        task = refit.restarted(task, jax.tree.map(lambda column: column[rows], refit.data), functions)
+    solution = refit.method.solve(task, OfResample(units, multiplicities) if plan.matches else refit.covariance)
+    return _row(solution, _errors(units, multiplicities, task, solution))
+
+
+def _parametric_replicate(key: Array, plan: _Plan, functions: Functions) -> Array:
+    fit = plan.refit.on_simulated_data(key, functions)
+    return _row(fit.solution, fit.flat_se)
+
+
+@staged
+def _at_estimate(units: Units, task: Task, solution: Solution) -> tuple[Array, Array]:
+    return _errors(units, units.expected, task, solution), units.totals(influence(task, solution))
+
+
+def _natural_kind(covariance: Covariance) -> str:
+    return "cluster" if isinstance(covariance, BoundCluster) else "block" if isinstance(covariance, HAC) else "pairs"
+
+
+def _block_length(fit: Fit, length: Any, n: int) -> Any:
+    """By default the HAC bandwidth, with which the two variances agree to first order."""
+    if length is None:
+        lags = (fit if isinstance(fit.covariance, HAC) else fit.with_cov(HAC())).numbers.detail
+        return jnp.clip(jnp.nan_to_num(jnp.round(lags)).astype(int) + 1, 1, max(n // 2, 1))
+    if not is_traced(length) and 2 * whole_number(length, "block_length") > n:
+        raise ValueError(f"`block_length` is {length}, but {n} rows allow two blocks of at most {n // 2}.")
+    return jnp.asarray(length).astype(int)
+
+
+def _make_units(fit: Fit, refit: Refit, kind: str, block_length: Any) -> Units:
+    objective, covariance = refit.task.objective, refit.covariance
+    n, weights = objective.length, objective.weights
+    if kind == "block":
+        if weights is not None and not objective.sampling:
+            raise ValueError("Blocks need the order of the observations, which frequency weights do not give.")
+        length = _block_length(fit, block_length, n)
+        return Blocks(np.ones(n) / length, weights, length)
+    if block_length is not None:
+        raise ValueError("`block_length` is for kind='block', or for kind='multiplier' on a HAC fit.")
+    if kind == "cluster":
+        if not isinstance(covariance, BoundCluster):
+            raise ValueError("A cluster bootstrap takes its clusters from the fit. Use fit.with_cov(ap.Cluster(ids)).")
+        if covariance.ways > 1:
+            raise ValueError(
+                "No resampling of clusters reproduces a multiway covariance: drawing each way on its own counts the "
+                "rows' own noise several times. Cluster one way with fit.with_cov, or use the fit's errors."
+            )
+        return make_clusters(covariance.groupings[0], weights)
+    if weights is None:
+        return Rows(np.ones(n), None)
+    return make_clusters(np.arange(n), weights) if objective.sampling else RepeatedRows(weights, None)
+
+
+def bootstrap(
+    fit: Fit,
+    *,
+    reps: int,
+    seed: int = 0,
+    key: Array | None = None,
+    kind: str | None = None,
+    steps: int | None = None,
+    block_length: int | None = None,
+) -> Bootstrap:
+    """Refits `reps` resamples, each from the estimate (Efron, 1979). Failed refits are counted and left out.
+
+    `kind` is `"pairs"` (rows), `"cluster"`, `"block"` (circular, of `block_length` rows), `"parametric"` (data
+    drawn from the fitted model) or `"multiplier"` (exponential weights on the rows, clusters or blocks). By
+    default it follows the fit's covariance. With `steps`, a refit is that many Newton steps (Andrews, 2002).
+    Inside a study, pass the replicate's `key` in place of a `seed`.
+    """
+    require_fit(fit, "A bootstrap")
+    if fit.flat.ndim > 1:
+        raise TypeError("A batch of fits needs a key for each: vmap over the fits and the keys together.")
+    size, natural = fit.layout.size, _natural_kind(fit.covariance)
+    kind = natural if kind is None else kind
+    if kind not in _KINDS:
+        raise ValueError(not_found(kind, _KINDS, "kind of bootstrap"))
+    reps, root, objective = check_reps(reps, 2 * size), stream_root(seed, key), fit.setting.task.objective
+    parametric = kind == "parametric"
+    if parametric:
+        require_simulation(fit)
+    if kind == "pairs" and objective.program.whole_sample and not getattr(objective, "case_weighted", False):
+        raise ValueError(
+            "The rows of an ap.Joint problem depend on each other, so they cannot be resampled. Use "
+            "kind='multiplier' or kind='block', which keep the data and reweight the terms."
+        )
+    refit, functions = make_refit(fit, parametric, steps)
+    unit = natural if kind == "multiplier" else "pairs" if parametric else kind
+    units = _make_units(fit, refit, unit, block_length)
+    independent = isinstance(fit.covariance, Heteroskedastic) and objective.sampling
+    plan = _Plan(refit, units, kind == "multiplier", unit == natural and (unit != "pairs" or independent))
+
+    if is_eager() and not np.asarray(fit.ok):
+        rows = np.full((reps, 2 * size), np.nan)
+    else:
+        run = _parametric_replicate if parametric else _weighted_replicate
+        rows = replicate(run, plan, functions, reps, root, refit.task.objective)
+    own_se, influences = _at_estimate(units, refit.task, fit.solution)
+    xp: Any = np if is_eager() else jnp
+    status = xp.asarray(fit.solution.status)
+    # Resampling rows is inconsistent for an estimate that is not regular, and every kind is on a boundary.
+    irregular = status == Status.NOT_REGULAR.value
+    result = Bootstrap(
+        layout=fit.layout,
+        shown_names=fit.labels,
+        kind=kind,
+        irregular=irregular,
+        own_se=fit.flat_se if parametric else own_se,
+        replicate_se=rows[:, size:],
+        influences=influences,
+        expected=units.expected,
+        **summarise(fit.flat, rows[:, :size], xp.where(irregular & parametric, np.int32(Status.OK), status)),
+    )
+    if is_eager() and np.asarray(fit.ok):
+        warn_of_failures(reps - int(np.asarray(result.usable)), reps)
+    return result
+
+
+def warn_of_failures(failed: int, reps: int) -> None:
+    if failed > _NOTABLE_FAILURES * reps:
+        warn_caller(
+            f"{failed:,} of {reps:,} refits failed, and leaving them out understates the spread. If resamples lack "
+            "rare rows that the fit needs, use kind='multiplier', which keeps every row.",
+            FitWarning,
+        )

@@ -1,0 +1,139 @@
+"""The bootstrap's replicates, and the errors and intervals that they give."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtr, ndtri
+
+from .._fitting.estimate import WaldEstimate, valid_errors
+from .._numerics.layout import Layout, not_found, ravel
+from .._numerics.report import Report
+from .._numerics.staging import is_traced, staged
+from .._numerics.tails import check_level
+from .._solving.status import Status, estimate_is_valid, first_status
+
+_METHODS = ("percentile", "basic", "bca", "studentised")
+
+
+@staged
+def _interval(result: "Bootstrap", level: Array, method: str | None) -> Array:
+    draws, theta, tails = result.replicates, result.flat, jnp.stack([(1 - level) / 2, (1 + level) / 2])
+
+    def quantiles(values: Array, shares: Array) -> Array:
+        return jax.vmap(jnp.nanquantile, (1, 0))(values, jnp.broadcast_to(shares, (len(theta), 2)))
+
+    if method == "studentised":
+        ends = theta[:, None] - result.own_se[:, None] * quantiles((draws - theta[None, :]) / result.replicate_se, tails[::-1])
+    elif method == "bca":
+        below = (jnp.sum(draws < theta[None, :], 0) + jnp.sum(draws <= theta[None, :], 0)) / (2 * result.usable)
+        bias, cubes = ndtri(below)[:, None], result.expected @ result.influences**3
+        acceleration = (cubes / (6 * (result.expected @ result.influences**2) ** 1.5))[:, None]
+        z = bias + ndtri(tails)[None, :]
+        ends = quantiles(draws, ndtr(bias + z / jnp.maximum(1 - acceleration * z, 0.0)))
+    else:
+        ends = quantiles(draws, tails)
+        # Replicates of an estimate at an end of the support all lie to one side of it, away from the truth.
+        reflect = result.irregular if method is None else method == "basic"
+        ends = jnp.where(reflect, 2 * theta[:, None] - ends[:, ::-1], ends)
+    return jnp.where(result.flat_se[:, None] == 0, theta[:, None], jnp.where(result.se_ok, ends, np.nan))
+
+
+@staged
+def summarise(theta: Array, replicates: Array, status: Array) -> dict[str, Any]:
+    """The fields of a `Bootstrap` that follow from its replicates, whose failed rows are NaN."""
+    used = jnp.all(jnp.isfinite(replicates), 1)
+    count = jnp.sum(used)
+    errors = jnp.where(used[:, None], replicates - theta[None, :], 0.0)
+    bias = jnp.sum(errors, 0) / count
+    centred = jnp.where(used[:, None], errors - bias[None, :], 0.0)
+    too_few = (2 * count < len(used)) | (count < 2)
+    code = first_status((~estimate_is_valid(status), status), (too_few, Status.FAILED), (True, status))
+    cov, se = valid_errors(centred.T @ centred / (count - 1), code)
+    replicates = jnp.where(used[:, None], replicates, np.nan)
+    return {"flat": theta, "replicates": replicates, "cov": cov, "flat_se": se, "flat_bias": bias, "code": code, "usable": count}
+
+
+class Bootstrap(WaldEstimate):
+    """`params` is the fit's estimate; `se`, `cov` and `bias` are those of the usable replicates.
+
+    `replicates` is (reps, d), with NaN in the rows that `failed` counts. `ok` is false if the fit is not `ok` or
+    most refits fail, and `se_ok` also where this kind of bootstrap is inconsistent, as on a boundary.
+    """
+
+    layout: Layout = eqx.field(static=True)
+    shown_names: tuple[str, ...] = eqx.field(static=True)
+    kind: str = eqx.field(static=True)
+    flat: Array
+    flat_se: Array
+    flat_bias: Array
+    cov: Array
+    code: Array
+    replicates: Array
+    usable: Array
+    irregular: Array
+    # The errors that studentise the estimate and each replicate.
+    own_se: Array
+    replicate_se: Array
+    # Each unit's influence on the estimate, and its mean multiplicity.
+    influences: Array
+    expected: Array
+    df: None = None
+
+    params = property(lambda self: self.layout.unravel(self.flat))
+    se = property(lambda self: self.layout.unravel(self.flat_se))
+    bias = property(lambda self: self.layout.unravel(self.flat_bias))
+    ok = property(lambda self: estimate_is_valid(self.code))
+    se_ok = property(lambda self: self.code == Status.OK.value)
+    reps = property(lambda self: self.replicates.shape[-2])
+    failed = property(lambda self: self.reps - self.usable)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.shown_names
+
+    def confint(self, level: float = 0.95, method: str | None = None) -> Array:
+        """Intervals, (d, 2), by `method`: `"percentile"`, `"basic"`, `"bca"` or `"studentised"`.
+
+        The default is the percentile interval, or the basic one for an estimate that is not regular. BCa (Efron,
+        1987) takes its acceleration Σuᵢ³/(6(Σuᵢ²)^(3/2)) from the influences uᵢ of the rows, clusters or blocks.
+        """
+        check_level(level)
+        method = None if method is None else method.lower().replace("ized", "ised")
+        if method is not None and method not in _METHODS:
+            raise ValueError(not_found(method, _METHODS, "method"))
+        if self.flat.ndim > 1:
+            return jax.vmap(lambda one: one.confint(level, method))(self)
+        if method == "studentised" and not self.replicate_se.size:
+            raise ValueError("A transform's replicates have no errors of their own. Use method='bca'.")
+        return _interval(self, level if is_traced(level) else np.float64(level), method)
+
+    def transform(self, g: Callable[[Any], Any]) -> "Bootstrap":  # type: ignore[override]
+        """The bootstrap of g(θ̂), from g at each replicate."""
+        if self.flat.ndim > 1:
+            return jax.vmap(lambda one: one.transform(g))(self)
+        _, layout = ravel(g(self.params), "g(theta)")
+
+        def flat_g(theta: Array) -> Array:
+            return jnp.asarray(ravel(g(self.layout.unravel(theta)), "g(theta)")[0])
+
+        values = jnp.where(jnp.isnan(self.replicates[:, :1]), np.nan, jax.vmap(flat_g)(self.replicates))
+        influences, none = self.influences @ jax.jacfwd(flat_g)(self.flat).T, jnp.zeros(0)
+        rest = {"influences": influences, "own_se": none, "replicate_se": none}
+        numbers = summarise(flat_g(self.flat), values, self.code)
+        return dataclasses.replace(self, layout=layout, shown_names=layout.names, **numbers, **rest)
+
+    def summary(self, level: float = 0.95, method: str | None = None) -> Report:
+        """A table of estimates, biases, errors and intervals, as text that also shows as HTML."""
+        columns, tail = self._columns(level), 50 * (1 - level)
+        ends = np.asarray(self.confint(level, method)).T
+        rows = zip(self.labels, columns["estimate"], np.asarray(self.flat_bias), columns["se"], *ends, strict=True)
+        title = [f"Bootstrap ({self.kind}); {self.reps:,} replicates, {int(self.failed):,} failed"]
+        notes = [f"Intervals: {method or ('basic' if self.irregular else 'percentile')}."]
+        header = ["", "estimate", "bias", "se", f"{tail:g}%", f"{100 - tail:g}%"]
+        return Report(title + [self.status.message] * (not self.se_ok), header, list(rows), notes)

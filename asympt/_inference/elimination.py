@@ -1,0 +1,157 @@
+"""Fits under a smooth restriction, by solving it for some coordinates and leaving the others to the solver."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics.chart import Chart, make_chart
+from .._numerics.domains import Interval
+from .._numerics.layout import ravel
+from .._numerics.linalg import diagonal, positive_inverse
+from .._numerics.precision import EPS
+from .._numerics.switches import Break
+from .._numerics.tracing import Trace
+from .._solving.solution import Solution, Task
+from .._solving.solve import solve
+from .restriction import Restriction
+
+
+def stay_inside(chart: Chart, u: Array, trial: Array, may_touch: Array | bool = False) -> Array:
+    """`trial`, with each coordinate going at most nine tenths of the way from `u` to its bound."""
+    if not chart.bounded.any():
+        return trial
+    keep = jnp.where(may_touch, 0.0, 0.1)
+    lowest = jnp.where(np.isfinite(chart.lower), chart.lower + keep * (u - chart.lower), -np.inf)
+    highest = jnp.where(np.isfinite(chart.upper), chart.upper - keep * (chart.upper - u), np.inf)
+    return jnp.clip(trial, lowest, highest)
+
+
+def sole_coordinates(slopes: Array, metric: Array) -> Array:
+    """For each restriction, a mask of the coordinate that it alone depends on, if there is just one."""
+    sizes = jnp.abs(slopes) * jnp.sqrt(diagonal(metric))[None, :]
+    used = sizes > 1e-9 * jnp.max(sizes, 1, keepdims=True)
+    return used & (jnp.sum(used, 1, keepdims=True) == 1)
+
+
+def shortest_moves(slopes: Array, metric: Array) -> Array:
+    """Column j is the least move, for coordinates of variance `metric`, that raises only restriction j, by 1."""
+    return metric @ slopes.T @ positive_inverse(slopes @ metric @ slopes.T)[0]
+
+
+def _room(chart: Chart, u: Array, metric: Array) -> Array:
+    """A factor that makes the coordinates near a bound reluctant to move."""
+    if not chart.bounded.any():
+        return jnp.ones(len(u))
+    return jnp.clip(jnp.minimum(u - chart.lower, chart.upper - u) / jnp.sqrt(diagonal(metric) + 1e-300), 1e-3, 1.0)
+
+
+class _State(NamedTuple):
+    u: Array
+    damping: Array
+    count: Array
+    met: Array
+
+
+def meet(restriction: Restriction, target: Array, chart: Chart, u: Array, metric: Array) -> Array:
+    """A point near `u` that satisfies the restriction, by damped Gauss-Newton steps; NaN if none is found."""
+
+    def gap(u: Array) -> Array:
+        return restriction(chart.natural(u)) - target
+
+    def advance(state: _State) -> _State:
+        u, room = state.u, _room(chart, state.u, metric)
+        slopes, residual, local = restriction.box_jacobian(chart, u), gap(u), metric * jnp.outer(room, room)
+        inverse, _ = positive_inverse(slopes @ local @ slopes.T)
+        size = residual @ inverse @ residual
+        move = -state.damping * (local @ (slopes.T @ (inverse @ residual)))
+        trial = stay_inside(chart, u, u + move, jnp.any(sole_coordinates(slopes, metric), 0))
+        better = gap(trial) @ inverse @ gap(trial) < size
+        rounding = jnp.all(jnp.abs(residual) <= 16 * EPS * (jnp.abs(slopes) @ jnp.abs(u) + jnp.abs(target)))
+        met = rounding | (size < jnp.where(better, 1e-18, 1e-14))
+        damping = jnp.where(better, jnp.minimum(4 * state.damping, 1.0), state.damping / 4)
+        return _State(jnp.where(better, trial, u), damping, state.count + 1, met)
+
+    end = lax.while_loop(
+        lambda state: ~state.met & (state.count < 200) & (state.damping > 1e-12),
+        advance,
+        _State(u, jnp.ones(()), jnp.array(0), jnp.array(False)),
+    )
+    return jnp.where(end.met, end.u, np.nan)
+
+
+def _pivots(slopes: Array, scale: Array) -> Array:
+    """A mask of the coordinates that the restrictions determine best, by Gram-Schmidt with column pivoting."""
+    columns = slopes * scale[None, :]
+
+    def pick(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        columns, chosen = state
+        best = jnp.argmax(jnp.where(chosen, -1.0, jnp.sum(columns**2, 0)))
+        axis = columns[:, best] / jnp.linalg.norm(columns[:, best])
+        return columns - jnp.outer(axis, axis @ columns), chosen.at[best].set(True)
+
+    start = columns / jnp.linalg.norm(columns, axis=1, keepdims=True), jnp.zeros(len(scale), bool)
+    return lax.fori_loop(0, len(slopes), pick, start)[1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Composed(Trace):
+    """A trace whose function is `call`."""
+
+    call: Callable[..., Array]
+
+    def __call__(self, theta: Any, captured: Sequence[Any], columns: Sequence[Any]) -> Array:
+        return self.call(theta, captured, columns)
+
+
+def solve_eliminated(task: Task, restriction: Restriction, target: Array, metric: Array) -> tuple[Solution, Array]:
+    """Solves `task` subject to g(θ) = `target`, from a start that satisfies it.
+
+    Of the solution, only the point, value and status are meaningful. The matrix has the moves of the
+    eliminated coordinates that raise each restriction by 1.
+    """
+    objective, chart, program = task.objective, task.chart, task.objective.program
+    if any(switch.kind is not Break.WALL for switch in program.switches):
+        raise ValueError(
+            f"The {program.role} has kinks or jumps, so it can only be refitted with named parameters held. Make "
+            "the quantity a parameter of its own, or use ap.wald_test or ap.bootstrap."
+        )
+    scale = jnp.sqrt(diagonal(metric))
+    pivots = _pivots(restriction.box_jacobian(chart, task.start), scale * _room(chart, task.start, metric))
+    given = restriction, target, jnp.where(pivots, scale**2, 0.0)
+    extra, treedef = jax.tree.flatten(given)
+
+    def complete(v: Array, restriction: Restriction, target: Array, variances: Array) -> tuple[Array, Array]:
+        found = meet(*lax.stop_gradient((restriction, target)), chart, *lax.stop_gradient((v, jnp.diag(variances))))
+        moves = lax.stop_gradient(shortest_moves(restriction.box_jacobian(chart, found), jnp.diag(variances)))
+        u = jnp.where(variances > 0, found, v)
+        # These steps move nothing, but each makes one more order of derivatives that of the implicit function.
+        for _ in range(2):
+            value = restriction(chart.natural(u))
+            u = u - moves @ (value - lax.stop_gradient(value))
+        return u, moves
+
+    def call(v: Array, captured: Sequence[Any], columns: Sequence[Any]) -> Array:
+        u, _ = complete(v, *treedef.unflatten(captured[: len(extra)]))
+        return program.output(chart.natural(u), (captured[len(extra) :], columns)).reshape(program.trace.shape)
+
+    layout = ravel(np.zeros(chart.size))[1]
+    reduced = dataclasses.replace(
+        program,
+        layout=layout,
+        chart=make_chart(Interval(chart.lower, chart.upper), layout),
+        trace=_Composed(**{f.name: getattr(program.trace, f.name) for f in dataclasses.fields(Trace)}, call=call),
+        formula=None,
+        derivatives=None,
+        switches=(),
+        special_values=(),
+    )
+    captured = (*map(jnp.asarray, extra), *objective.captured)
+    objective = dataclasses.replace(objective, program=reduced, captured=captured)
+    solution = solve(task._replace(objective=objective, free=task.movable & ~pivots))
+    u, moves = complete(solution.point, *given)
+    return solution._replace(point=u), moves

@@ -1,0 +1,203 @@
+"""The Wald, score and likelihood-ratio tests."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._fitting.estimate import WaldEstimate
+from .._fitting.result import Fit
+from .._numerics.linalg import MAX_INFLATION, diagonal, positive_inverse, sandwich, unit_diagonal
+from .._numerics.staging import staged
+from .._solving.status import Status, first_status
+from .cones import mixture_tail, project
+from .elimination import meet, sole_coordinates
+from .path import Path, independent, path_from, restricted_fit
+from .references import chi2_tail, weighted_chi2_tail
+from .restriction import Restriction, as_restriction
+from .result import Fault, Test, announced, check_alternative, make_test, sided_tail
+from .subject import Subject, as_subject, edge_count, local_at, local_at_estimate, over_batches
+
+
+def _boundary(path: Path, u: Array) -> tuple[Array, Array]:
+    """The side of each restriction, as in `cones`, and the coordinates that the null at `u` puts on a bound."""
+    restriction, chart = path.restriction, path.task.chart
+    if not restriction.most_on_bounds:
+        return jnp.zeros(restriction.count), jnp.zeros(chart.size, bool)
+    slopes, near = restriction.box_jacobian(chart, u), 1e-9 * jnp.sqrt(diagonal(path.metric))
+    inward = (u - chart.lower <= near).astype(float) - (chart.upper - u <= near)
+    sides = jnp.where(sole_coordinates(slopes, path.metric), jnp.sign(slopes) * inward[None, :], 0.0)
+    return jnp.sum(sides, 1), jnp.any(sides != 0, 0)
+
+
+def _from_root(name: str, root: Array, scale: Any, df: Any, side: Array, reason: Array, alternative: str) -> Test:
+    """A one-sided test. On a boundary the root has an atom at 0, which counts as at least as extreme."""
+    pvalue = jnp.where((root == 0) & (side != 0), 1.0, sided_tail(root / scale, df, alternative))
+    return make_test(name, root / scale, 1, pvalue, reason, alternative)
+
+
+def _quadratic_test(
+    name: str, gap: Array, variance: Array, df: Any, sides: Array, most: int, reason: Array, alternative: str
+) -> Test:
+    """The test that `gap`, which is normal with `variance`, has mean zero."""
+    inverse, definite = positive_inverse(variance)
+    sound = definite & (jnp.max(diagonal(variance) * diagonal(inverse)) < MAX_INFLATION)
+    reason = first_status((reason != Status.OK.value, reason), (~sound, Fault.SINGULAR))
+    gap = project(gap, variance, sides) if most else gap
+    if alternative != "two-sided":
+        return _from_root(name, gap[0], jnp.sqrt(variance[0, 0]), df, sides[0], reason, alternative)
+    statistic = gap @ inverse @ gap
+    return make_test(name, statistic, len(gap), mixture_tail(statistic, variance, sides, most, df), reason)
+
+
+def _too_few_clusters(df: Array | None, robust: bool, count: int) -> tuple[Any, Fault]:
+    return robust and df is not None and df < count, Fault.TOO_FEW_CLUSTERS
+
+
+@staged
+def _plain_wald(
+    theta: Array, cov: Array, df: Any, code: Array, robust: bool, restriction: Restriction, alternative: str
+) -> Test:
+    slopes = restriction.jacobian(theta)
+    # A function that ignores a parameter does not need its correlations, which errors alone do not give.
+    used = jnp.any(slopes != 0, 0)
+    cov = jnp.where(jnp.outer(used, used), cov, 0.0)
+    reason = first_status(
+        (code != Status.OK.value, code),
+        (~independent(slopes, cov), Fault.DEPENDENT),
+        _too_few_clusters(df, robust, restriction.count),
+    )
+    gap, sides = restriction(theta) - restriction.target, jnp.zeros(restriction.count)
+    return _quadratic_test("Wald test", gap, sandwich(slopes, cov), df, sides, 0, reason, alternative)
+
+
+@staged
+def _boundary_wald(subject: Subject, restriction: Restriction, alternative: str) -> Test:
+    path, solution = path_from(subject, restriction), subject.solution
+    if restriction.coordinates is None:
+        null = meet(restriction, path.end, path.task.chart, solution.point, path.metric)
+    else:
+        null = solution.point.at[restriction.coordinates].set(path.end)
+    sides, pinned = _boundary(path, null)
+    local = local_at_estimate(subject, restriction, path.metric)
+    reason = first_status(
+        (path.status != Status.OK.value, path.status),
+        (jnp.any(solution.at_bound & ~pinned), Status.BOUNDARY),
+        (local.status != Status.OK.value, local.status),
+        _too_few_clusters(subject.df, subject.covariance.robust, restriction.count),
+    )
+    # Taking the step that the bound prevented gives a normal estimate again, whatever the covariance.
+    gap, most = path.centre - path.end + local.shift, restriction.most_on_bounds
+    return _quadratic_test("Wald test", gap, local.variance, subject.df, sides, most, reason, alternative)
+
+
+@staged
+def _score(subject: Subject, restriction: Restriction, alternative: str) -> Test:
+    subject = lax.stop_gradient(subject)
+    path = path_from(subject, lax.stop_gradient(restriction))
+    stop, reason = restricted_fit(path)
+    local = local_at(subject, restriction, stop.u, stop.at_bound, path.metric)
+    reason = first_status(
+        (subject.code == Status.NOT_REGULAR.value, subject.code),
+        (reason != Status.OK.value, reason),
+        _too_few_clusters(subject.df, subject.covariance.robust, restriction.count),
+        (~stop.started, stop.status),
+        (True, local.status),
+    )
+    sides, most = _boundary(path, stop.u)[0], restriction.most_on_bounds
+    return _quadratic_test("Score test", local.shift, local.variance, None, sides, most, reason, alternative)
+
+
+def ratio_weights(variance: Array, model_variance: Array) -> Array:
+    """The eigenvalues of model_variance⁻¹·variance, in increasing order."""
+    if len(variance) == 1:
+        return variance[0] / model_variance[0]
+    model, scale = unit_diagonal(model_variance)
+    return jnp.linalg.eigvalsh(sandwich(jnp.linalg.inv(jnp.linalg.cholesky(model)) / scale[None, :], variance))
+
+
+@staged
+def _likelihood_ratio(subject: Subject, restriction: Restriction, alternative: str) -> Test:
+    subject = lax.stop_gradient(subject).at_optimum()
+    path, count, most = path_from(subject, lax.stop_gradient(restriction)), restriction.count, restriction.most_on_bounds
+    stop, reason = restricted_fit(path)
+    robust, df, sides = subject.adjusted, subject.df, _boundary(path, stop.u)[0]
+    # Only robust tests, and mixtures for several bounds, depend on the covariance.
+    local = local_at_estimate(subject, restriction, path.metric, robust or most > 1)
+    weights = ratio_weights(local.variance, local.model_variance) if robust else jnp.ones(1)
+    dispersion = -2 * path.value / df if subject.scaled else jnp.ones(())
+    # An estimate on the null's boundary gives exactly 0, which is an atom of the law.
+    at_null = jnp.all(path.centre == path.end)
+    statistic = jnp.where(at_null, 0.0, jnp.maximum(2 * (path.value - stop.value), 0.0) / dispersion)
+    edges = edge_count(subject, restriction)
+    unknown = jnp.isnan(edges) | (robust and count > 1 and jnp.any(sides != 0))
+    reason = first_status(
+        ((reason != Status.OK.value) & (reason != Fault.UNIDENTIFIED.value), reason),
+        _too_few_clusters(df, subject.covariance.robust, count),
+        (path.overtaken(stop, dispersion * weights[-1]), Fault.NOT_MAXIMUM),
+        (reason != Status.OK.value, reason),
+        (unknown | ((edges > 0) & (alternative != "two-sided")), Fault.UNKNOWN_LAW),
+        (~(weights[0] > 1e-12 * weights[-1]) & ~at_null, Fault.SINGULAR),
+    )
+    name, weights = "Likelihood-ratio test", jnp.where(at_null, 1.0, weights)
+    if alternative != "two-sided":
+        root = jnp.sign(path.centre - path.end)[0] * jnp.sqrt(statistic)
+        return _from_root(name, root, jnp.sqrt(weights[0]), df, sides[0], reason, alternative)
+    if robust and count > 1:
+        return make_test(name, statistic, count, weighted_chi2_tail(statistic, weights, df), reason)
+    pvalue = mixture_tail(statistic / weights[0], local.variance, sides, most, df)
+    if subject.maybe_irregular:
+        pvalue = jnp.where(edges > 0, chi2_tail(statistic, count + edges), pvalue)
+    return make_test(name, statistic, count + jnp.nan_to_num(edges), pvalue, reason)
+
+
+def require_criterion(fit: Fit, what: str, instead: str) -> None:
+    if fit.setting.task.objective.program.form == "equations":
+        raise ValueError(f"{what} compares values of a criterion, and estimating equations have none. Use {instead}.")
+
+
+def _checked(fit: WaldEstimate, null: Any, alternative: str) -> Restriction:
+    restriction = as_restriction(fit, null)
+    check_alternative(alternative, restriction.count)
+    return restriction
+
+
+@over_batches
+def wald_test(fit: WaldEstimate, null: Any, *, alternative: str = "two-sided") -> Test:
+    """Wald's (1943) test: W = gᵀ(G·V·Gᵀ)⁻¹g, for g and its Jacobian G at θ̂ and the fit's covariance V.
+
+    `null` is a dict of names and values, or a function g(theta) that is zero under the null. W is referred to
+    χ²_q for q restrictions, or to q·F(q, ν) if the covariance has ν degrees of freedom; to a mixture of those if
+    the null is on a boundary. For one restriction `alternative` may be `"greater"` or `"less"`, and the statistic
+    is then the signed root. `fit` may also be a transform or an `Estimate`.
+    """
+    restriction = _checked(fit, null, alternative)
+    if isinstance(fit, Fit) and restriction.most_on_bounds:
+        return announced(_boundary_wald(as_subject(fit, "A test"), restriction, alternative))
+    robust = isinstance(fit, Fit) and fit.covariance.robust
+    return announced(_plain_wald(fit.flat, fit.cov, fit.df, fit.code, robust, restriction, alternative))
+
+
+@over_batches
+def score_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
+    """Rao's (1948) score test: sᵀI⁻¹s, for the summed score s and the information I at the restricted fit.
+
+    I is of the kind that the fit's covariance inverts. For a robust covariance V = A⁻¹BA⁻ᵀ it is the generalised
+    test (Boos, 1992), rᵀ(G·V·Gᵀ)⁻¹r with r = G·A⁻¹s, all at the restricted fit; this also serves where the
+    observed information is not positive definite. The reference is χ²_q, or on a boundary a mixture. `null` and
+    `alternative` are as for `wald_test`.
+    """
+    return announced(_score(as_subject(fit, "A score test"), _checked(fit, null, alternative), alternative))
+
+
+@over_batches
+def lr_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
+    """The likelihood-ratio test (Wilks, 1938): twice the drop of the criterion from the fit to the restricted fit.
+
+    It is referred to χ²_q, or on a boundary to a mixture. For a robust covariance V the reference is Σ λⱼχ²₁,
+    where λ are the eigenvalues of (G·A⁻¹·Gᵀ)⁻¹·G·V·Gᵀ (Kent, 1982). Classical least squares gives q·F, and GMM
+    the rise in J at the final weights. `null` and `alternative` are as for `wald_test`.
+    """
+    subject = as_subject(fit, "A likelihood-ratio test")
+    require_criterion(fit, "A likelihood-ratio test", "ap.score_test or ap.wald_test")
+    return announced(_likelihood_ratio(subject, _checked(fit, null, alternative), alternative))

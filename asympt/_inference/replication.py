@@ -1,0 +1,79 @@
+"""Many refits: on the Monte Carlo engine when called eagerly, and in blocks of bounded size under a trace."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._montecarlo.engine import Engine
+from .._montecarlo.streams import replicate_key, stream_roots
+from .._montecarlo.workers import run_chunks
+from .._numerics import lanes
+from .._numerics.arguments import whole_number
+from .._numerics.fingerprint import Cache
+from .._numerics.staging import is_eager, is_traced
+from .._solving.objective import Objective
+
+T = TypeVar("T")
+
+_BLOCK_ROWS = 2**14
+_MAX_NUMBERS = 2**28
+_ENGINES: Cache[Engine] = Cache(16)
+
+
+def map_in_blocks(fn: Callable[[Array], T], items: Any, objective: Objective) -> T:
+    """`fn`, which refits `objective`, for each of `items`, with only as many at once as the cache holds."""
+    count = len(items)
+    blocks = -(-count // max(_BLOCK_ROWS // objective.length, 1))
+    if blocks == 1:
+        return lanes.map_lanes(fn, items)
+    padded = jnp.resize(items, (blocks, -(-count // blocks), *items.shape[1:]))
+    if lanes.attempting():
+        result, unfinished = lax.map(lambda block: lanes.attempt(lambda: lanes.map_lanes(fn, block)), padded)
+        lanes.defer(jnp.any(unfinished))
+    else:
+        result = lax.map(jax.vmap(fn), padded)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], result)  # type: ignore[no-any-return]
+
+
+def check_reps(reps: Any, width: int) -> int:
+    count = whole_number(reps, "reps", 2)
+    if count * width > _MAX_NUMBERS:
+        raise ValueError(f"`reps` is limited to {_MAX_NUMBERS // width:,} here, because every replicate is kept.")
+    return count
+
+
+def stream_root(seed: int, key: Any) -> Any:
+    """The raw key from which replicate r's is derived."""
+    if lanes.within_attempt() and not is_traced(key):
+        raise ValueError(
+            "Inside a study, a constant seed would resample every data set in the same way. Give the estimator an "
+            "argument named `key`, and pass it on as key=key."
+        )
+    return stream_roots(seed, {"resampling": ""})[0] if key is None else jax.random.bits(key, (2,), np.uint32)
+
+
+def replicate(fn: Callable[..., Array], plan: Any, functions: Any, reps: int, root: Any, objective: Objective) -> Any:
+    """The rows `fn(key, plan, functions)` for `reps` keys.
+
+    New values in the arrays of `plan` compile nothing. `functions` holds whatever of the user's is called.
+    """
+    if not is_eager():
+        numbers = np.arange(reps, dtype=np.uint32)
+        return map_in_blocks(lambda r: fn(replicate_key(root, r), plan, functions), numbers, objective)
+    leaves, treedef = jax.tree.flatten(plan)
+    statics = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+    shared = [root, *(leaf for leaf in leaves if eqx.is_array(leaf))]
+
+    def row(number: Array, root: Array, *arrays: Array) -> Array:
+        remaining = iter(arrays)
+        plan = treedef.unflatten([next(remaining) if leaf is None else leaf for leaf in statics])
+        return fn(replicate_key(root, number), plan, functions)
+
+    key = fn, treedef, statics, tuple(map(jax.typeof, shared))
+    engine = _ENGINES.fetch(functions, key, lambda: Engine(row, shared), keep=lambda _: True)
+    return np.concatenate([rows for _, rows in run_chunks(engine, shared, reps)])

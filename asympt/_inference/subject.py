@@ -1,0 +1,221 @@
+"""A fit as compiled code sees it, and the first-order behaviour of a restriction at any point."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._covariance.base import Covariance
+from .._fitting.estimate import WaldEstimate
+from .._fitting.gmm import Gmm
+from .._fitting.method import Method, Newton, Outcome
+from .._fitting.result import Fit, finish
+from .._numerics import lanes
+from .._numerics.linalg import diagonal, positive_inverse, sandwich, with_identity
+from .._numerics.staging import is_traced
+from .._solving.newton import linearise, to_natural, value_of
+from .._solving.solution import Solution, Task, interior_solution
+from .._solving.solve import solve, sums_at
+from .._solving.status import Status, estimate_is_valid
+from .restriction import Restriction
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def over_batches(fn: F) -> F:
+    """Lets a function of a fit also take the batch of fits that `vmap` returns."""
+
+    @functools.wraps(fn)
+    def run(fit: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(fit, WaldEstimate):
+            raise TypeError(f"{fn.__name__} needs the result of ap.fit, not {type(fit).__name__}.")
+        return jax.vmap(lambda one: run(one, *args, **kwargs))(fit) if fit.flat.ndim > 1 else fn(fit, *args, **kwargs)
+
+    return run  # type: ignore[return-value]
+
+
+def require_fit(fit: Any, what: str) -> None:
+    if not isinstance(fit, Fit):
+        raise TypeError(f"{what} needs a fit with its data, not {type(fit).__name__}. Pass the result of ap.fit.")
+
+
+class Subject(eqx.Module):
+    """`maybe_on_bound` and `maybe_irregular` are static, and keep rare cases out of the compiled code."""
+
+    task: Task
+    solution: Solution
+    method: Method
+    covariance: Covariance
+    cov: Array
+    df: Array | None
+    code: Array
+    maybe_on_bound: bool = eqx.field(static=True)
+    maybe_irregular: bool = eqx.field(static=True)
+
+    @property
+    def sandwiched(self) -> bool:
+        """Whether the covariance has a bread and a meat, and is not the inverse of an information."""
+        return self.covariance.robust or not self.task.objective.program.maximises
+
+    @property
+    def adjusted(self) -> bool:
+        """Whether the criterion's drop needs weights to be χ², because its curvature is not the precision."""
+        return self.sandwiched and not (isinstance(self.method, Gmm) and self.method.efficient)
+
+    @property
+    def scaled(self) -> bool:
+        """Whether this is classical least squares, whose criterion is a log-likelihood only once divided by s²."""
+        return self.task.objective.program.form == "residual" and not self.covariance.robust
+
+    @property
+    def residual_count(self) -> Array:
+        assert self.df is not None
+        return self.df + self.task.free_count
+
+    def at_optimum(self) -> "Subject":
+        """The criterion's drop is measured from its optimum, which a k-step estimate, say, only approximates."""
+        method = self.method
+        if isinstance(method.search if isinstance(method, Gmm) and method.steps != "continuous" else method, Newton):
+            return self
+        start = jnp.where(estimate_is_valid(self.code), self.solution.point, np.nan)
+        outcome = Outcome(solve(self.task._replace(start=start)), self.task.whitener)
+        numbers = finish(method, self.task, outcome, self.covariance)
+        code = jnp.where(estimate_is_valid(self.code), numbers.code, self.code)
+        return dataclasses.replace(self, solution=numbers.solution, cov=numbers.cov, code=code)
+
+    def inverse_curvature(self, inverse_bread: Array) -> Array:
+        """The inverse of minus the criterion's Hessian. For moments that is (DᵀWD)⁻¹."""
+        if self.task.whitener is None:
+            return inverse_bread
+        half = inverse_bread @ jnp.linalg.pinv(self.task.whitener, rtol=1e-15)
+        return half @ half.T
+
+
+def as_subject(fit: Fit, what: str) -> Subject:
+    require_fit(fit, what)
+    task, method = fit.setting.task, fit.method
+    code = int(np.asarray(fit.code)) if isinstance(method, Newton) and not is_traced(fit.code) else None
+    maybe_on_bound = bool(task.chart.bounded.any()) and code in (None, Status.BOUNDARY)
+    maybe_irregular = task.objective.program.is_likelihood and code in (None, Status.NOT_REGULAR)
+    numbers = fit.cov, fit.df, fit.code
+    return Subject(task, fit.solution, method, fit.covariance, *numbers, maybe_on_bound, maybe_irregular)
+
+
+def in_box(task: Task, u: Array, matrix: Array) -> Array:
+    """A variance of θ as that of the box's coordinates."""
+    if task.chart.is_identity:
+        return matrix
+    back = jnp.linalg.pinv(task.chart.jacobian(u), rtol=1e-15)
+    return back @ matrix @ back.T
+
+
+def working_metric(subject: Subject) -> Array:
+    """A positive definite stand-in for the variance of the movable coordinates. It only guides searches."""
+    task, solution = subject.task, subject.solution
+    matrix = solution.inverse_bread if task.objective.program.maximises else solution.sandwich
+    matrix = in_box(task, solution.point, (matrix + matrix.T) / 2)
+    known = (diagonal(matrix) > 0) & jnp.isfinite(diagonal(matrix)) & ~solution.at_bound
+    known &= solution.status != Status.NOT_REGULAR.value
+    size = jnp.maximum(jnp.abs(solution.point), jnp.abs(task.start - solution.point))
+    guess = jnp.where(size > 0, size, 1.0) ** 2 / task.objective.count
+    metric = jnp.where(jnp.outer(known, known), matrix, jnp.diag(jnp.where(known, 0.0, guess)))
+    return jnp.where(jnp.outer(task.movable, task.movable), metric, 0.0)
+
+
+class Local(NamedTuple):
+    """g at a point: the `shift` that one unrestricted step would give it, and its estimate's `variance`.
+
+    `model_variance` is what that variance would be if the criterion were the true log-likelihood.
+    """
+
+    shift: Array
+    variance: Array
+    model_variance: Array
+    status: Array
+
+
+def _inverse_bread(bread: Array, meat: Array, slopes: Array, free: Array, scale: Array) -> tuple[Array, Array]:
+    """A⁻¹, and whether the restrictions' efficient information is positive definite.
+
+    Away from the maximum it need not be, and then the variance of the efficient score takes its place.
+    """
+    size, count, scale = len(bread), len(slopes), jnp.where(free, scale, 0.0)
+    scales = jnp.outer(scale, scale)
+    border = slopes * scale[None, :]
+    border = border / jnp.linalg.norm(border, axis=1, keepdims=True)
+    bordered = jnp.block([[with_identity(bread * scales, free), border.T], [border, jnp.zeros((count, count))]])
+    inverse = jnp.linalg.inv(bordered)
+    to_score = inverse[size:, :size]
+    variance, definite = positive_inverse(-inverse[size:, size:])
+    variance = jnp.where(definite, variance, positive_inverse(sandwich(to_score, meat * scales))[0])
+    return (inverse[:size, :size] + to_score.T @ variance @ to_score) * scales, definite
+
+
+def local_at(subject: Subject, restriction: Restriction, u: Array, at_bound: Array, metric: Array) -> Local:
+    """Coordinates `at_bound` stay where they are, unless the restriction involves them."""
+    task, covariance = subject.task, subject.covariance
+    objective, chart, theta = task.objective, task.chart, task.chart.natural(u)
+    sums, meat, slopes = sums_at(task, theta), objective.meat(theta), restriction.jacobian(theta)
+    if objective.program.maximises:
+        jacobian = chart.jacobian(u)
+        if chart.bounded.any():
+            task = task._replace(free=task.movable & (~at_bound | jnp.any(slopes @ jacobian != 0, 0)))
+        bread, box_meat = (jacobian.T @ matrix @ jacobian for matrix in (sums.bread, meat))
+        inverse, definite = _inverse_bread(bread, box_meat, slopes @ jacobian, task.movable, jnp.sqrt(diagonal(metric)))
+    else:
+        inverse, definite = linearise(task, u, sums, free_scale=False).inverse, jnp.array(True)
+    inverse, value = to_natural(task, u, inverse), value_of(task, sums)
+    here = interior_solution(task, u, value, inverse, sandwich(inverse, meat), jnp.int32(Status.OK))
+    found = covariance.estimate(task, here)
+    matrix, step = found.matrix, (inverse if subject.sandwiched else found.matrix) @ sums.score
+    if subject.scaled:
+        assert found.df is not None
+        dispersion = -2 * value / found.df
+        matrix, step = matrix * found.df / subject.residual_count, step / dispersion
+    model_variance = jnp.where(definite, sandwich(slopes, subject.inverse_curvature(inverse)), np.nan)
+    return Local(slopes @ step, sandwich(slopes, matrix), model_variance, jnp.asarray(found.status, jnp.int32))
+
+
+def local_at_estimate(subject: Subject, restriction: Restriction, metric: Array, on_bounds: bool = True) -> Local:
+    """From the fit's own covariance. On a boundary, where the fit has none, one is computed if `on_bounds`."""
+    solution = subject.solution
+    slopes = restriction.jacobian(solution.theta)
+    model_variance = sandwich(slopes, subject.inverse_curvature(solution.inverse_bread))
+    own = Local(jnp.zeros(restriction.count), sandwich(slopes, subject.cov), model_variance, subject.code)
+    if not (subject.maybe_on_bound and on_bounds):
+        return own
+    on_bound = subject.code == Status.BOUNDARY.value
+
+    def released() -> Local:
+        return lanes.choose(on_bound, local_at(subject, restriction, solution.point, solution.at_bound, metric), own)
+
+    return lax.cond(lanes.any_lane(on_bound), released, lambda: own)
+
+
+def edge_count(subject: Subject, restriction: Restriction) -> Array:
+    """How many restrictions hold an end of the support, as θ is for Uniform(0, θ); NaN if that does not settle the law.
+
+    The log-likelihood falls linearly from such an estimate, and each adds χ²₂ to the likelihood ratio, not χ²₁.
+    """
+    if not subject.maybe_irregular:
+        return jnp.where(subject.code == Status.NOT_REGULAR.value, np.nan, 0.0)
+    task, solution = subject.task, subject.solution
+
+    def count() -> Array:
+        if restriction.coordinates is None or subject.covariance.robust:
+            return jnp.array(np.nan, float)
+        rows = task.objective.scores(solution.theta) @ task.chart.jacobian(solution.point)
+        weights = jnp.ones(len(rows)) if task.objective.weights is None else task.objective.weights
+        # At a kink the rows' scores nearly cancel; at an end of the support they have a mean.
+        edges = task.movable & ~solution.at_bound & ((weights @ rows) ** 2 > 1.5 * (weights @ rows**2))
+        held, total = jnp.sum(edges[restriction.coordinates]), jnp.sum(edges)
+        return jnp.where((total > 0) & ((held == total) | (held == 0)), held.astype(float), np.nan)
+
+    irregular = subject.code == Status.NOT_REGULAR.value
+    return lax.cond(lanes.any_lane(irregular), lambda: jnp.where(irregular, count(), 0.0), lambda: jnp.zeros(()))
