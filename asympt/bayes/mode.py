@@ -1,0 +1,86 @@
+"""The posterior mode, and Laplace's approximation around it."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._fitting.estimate import WaldEstimate, valid_errors
+from .._fitting.parameter_density import Density, mode
+from .._fitting.setting import Setting
+from .._numerics.kept import Kept
+from .._numerics.layout import Layout
+from .._numerics.linalg import sandwich
+from .._numerics.report import Report
+from .._numerics.staging import is_eager, staged
+from .._solving.problems import Problem
+from .._solving.status import FitWarning, Status, estimate_is_valid
+from .setup import FromLikelihood, Prior, prepare_posterior
+
+
+class Laplace(FromLikelihood, WaldEstimate):
+    """The normal law at the posterior mode `params`, with the inverse curvature there as its `cov`."""
+
+    layout: Layout = eqx.field(static=True)
+    kept: Kept[tuple[Setting, Density]]
+    flat: Array
+    flat_se: Array
+    cov: Array
+    code: Array
+    log_evidence: Array
+
+    df = property(lambda self: None)
+    params = property(lambda self: self.layout.unravel(self.flat))
+    se = property(lambda self: self.layout.unravel(self.flat_se))
+    ok = property(lambda self: estimate_is_valid(self.code))
+    se_ok = property(lambda self: self.code == Status.OK.value)
+
+    @property
+    def bic(self) -> Array:
+        """−2·loglik + k·log n at the MLE. −½ of it is the log evidence, up to terms that stay bounded."""
+        return self.normal_limit().bic
+
+    def summary(self, level: float = 0.95) -> Report:
+        self._columns(level)
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            bic = float(self.bic)
+        title = [f"Posterior mode; Laplace log evidence = {float(self.log_evidence):.8g}; -BIC/2 = {-bic / 2:.8g}"]
+        verdict = [] if self.se_ok else [f"{self.status.name}: {self.status.message}"]
+        return self._report(level, [*title, *verdict], ["se: curvature of the log posterior."])
+
+
+@staged
+def _approximate(density: Density) -> tuple[Array, ...]:
+    peak, chart, free = mode(density), density.chart, np.array(density.free)
+    theta = chart.natural(peak.point)
+    cov, se = valid_errors(sandwich(chart.jacobian(peak.point), peak.inverse_bread), peak.status)
+    volume = len(free) * math.log(2 * math.pi) + jnp.linalg.slogdet(peak.inverse_bread[np.ix_(free, free)])[1]
+    evidence = peak.value + density.log_stretch(peak.point) + volume / 2
+    return theta, se, cov, peak.status, jnp.where(peak.status == Status.OK.value, evidence, np.nan)
+
+
+def laplace(
+    model: Problem,
+    data: Any,
+    init: Any,
+    prior: Prior = None,
+    *,
+    weights: Any = None,
+    fixed: Mapping[str, Any] | None = None,
+) -> Laplace:
+    """The mode θ̃ of likelihood times prior, on the natural scale, and the normal law that matches it there.
+
+    `prior(theta)` is a log-density, and None the flat one. With H minus the Hessian of their log product h,
+    the covariance is H⁻¹ and the log evidence h(θ̃) + (d/2)·log 2π − ½·log det H. Tierney and Kadane (1986),
+    *Accurate approximations for posterior moments and marginal densities*.
+    """
+    setting, density = prepare_posterior(model, data, init, prior, weights, fixed)
+    result = Laplace(setting.task.objective.program.layout, Kept((setting, density)), *_approximate(density))
+    if is_eager() and result.status != Status.OK:
+        warnings.warn(f"Posterior mode: {result.status.message} ap.bayes.posterior needs no mode.", FitWarning, 2)
+    return result
