@@ -4,11 +4,13 @@ A branch that is not taken is fed a harmless argument, because reverse mode mult
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._numerics.elementary import polynomial
@@ -16,6 +18,7 @@ from .._numerics.elementary import polynomial
 # Long enough, within their radii, for the third derivatives too.
 _EXPREL = [1 / math.factorial(k + 1) for k in range(13)]
 _LOG1PREL = [(-1) ** k / (k + 1) for k in range(12)]
+_LARGEST = float(np.finfo(float).max)
 
 
 def floats(*values: Any) -> list[Array]:
@@ -23,31 +26,56 @@ def floats(*values: Any) -> list[Array]:
     return jnp.broadcast_arrays(*(jnp.asarray(value, float) for value in values))
 
 
+def above(x: Array, threshold: Any) -> Array:
+    """x > threshold, to choose between two forms of one smooth function. It is hidden from the search for kinks."""
+    return lax.stop_gradient(x) > lax.stop_gradient(threshold)
+
+
 def within(x: Array, radius: float) -> Array:
-    return (x > -radius) & (x < radius)
+    return above(x, -radius) & above(-x, -radius)
+
+
+def is_infinite(x: Array) -> Array:
+    return above(x, _LARGEST) | above(-x, _LARGEST)
+
+
+def univariate(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """An element-wise `fn` that is differentiated forwards, and once however many parameters move its argument."""
+    wrapped = jax.custom_jvp(fn)
+
+    def slope(x: Array) -> Array:
+        return jax.jvp(fn, (x,), (jnp.ones_like(x),))[1]
+
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), univariate(slope)(*primals) * tangents[0]))
+    return wrapped
+
+
+@univariate
+def _exprel(x: Array) -> Array:
+    return jnp.where(within(x, 0.2), polynomial(_EXPREL, x), (jnp.exp(x) - 1) * (1 / x))
+
+
+@univariate
+def _log1prel(x: Array) -> Array:
+    return jnp.where(within(x, 0.03), polynomial(_LOG1PREL, x), jnp.log1p(x) * (1 / x))
 
 
 def exprel(x: ArrayLike) -> Array:
     """(eˣ − 1)/x, which is 1 at 0."""
-    (x,) = floats(x)
-    near = within(x, 0.2)
-    away = jnp.where(near, 1.0, x)
-    return jnp.where(near, polynomial(_EXPREL, jnp.where(near, x, 0.0)), (jnp.exp(away) - 1) / away)
+    return _exprel(*floats(x))
 
 
 def log1prel(x: ArrayLike) -> Array:
     """log(1 + x)/x, which is 1 at 0. The GEV and Pareto laws at shape ξ need z·log1prel(ξz)."""
-    (x,) = floats(x)
-    near = within(x, 0.03)
-    away = jnp.where(near, 1.0, x)
-    return jnp.where(near, polynomial(_LOG1PREL, jnp.where(near, x, 0.0)), jnp.log1p(away) / away)
+    return _log1prel(*floats(x))
 
 
 def boxcox(x: ArrayLike, power: ArrayLike) -> Array:
     """(x^λ − 1)/λ for x ≥ 0, and log x at λ = `power` = 0. Box and Cox (1964)."""
     x, power = floats(x, power)
     logarithm = jnp.log(jnp.where(x == 0, 1.0, x))
-    at_zero = jnp.where(power > 0, -1 / jnp.where(power > 0, power, 1.0), -np.inf)
+    bounded = above(power, 0.0)
+    at_zero = jnp.where(bounded, -1 / jnp.where(bounded, power, 1.0), -np.inf)
     return jnp.where(x == 0, at_zero, logarithm * exprel(power * logarithm))
 
 
@@ -72,7 +100,8 @@ def xlog1py(x: ArrayLike, y: ArrayLike) -> Array:
 def softplus(x: ArrayLike) -> Array:
     """log(1 + eˣ)."""
     (x,) = floats(x)
-    return jnp.where(x > 0, x, 0.0) + jnp.log1p(jnp.exp(jnp.where(x > 0, -x, x)))
+    right = above(x, 0.0)
+    return jnp.where(right, x, 0.0) + jnp.log1p(jnp.exp(jnp.where(right, -x, x)))
 
 
 def log_sigmoid(x: ArrayLike) -> Array:
@@ -83,19 +112,19 @@ def log_sigmoid(x: ArrayLike) -> Array:
 def log1mexp(x: ArrayLike) -> Array:
     """log(1 − eˣ) for x ≤ 0: the log-probability of the complement."""
     (x,) = floats(x)
-    near = x > -math.log(2)
+    near = above(x, -math.log(2))
     return jnp.where(near, jnp.log(-jnp.expm1(jnp.where(near, x, -1.0))), jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))))
 
 
 def standardize(bound: ArrayLike, location: ArrayLike, scale: ArrayLike) -> Array:
     """(bound − location)/scale for a positive scale. An infinite bound stays so, with derivatives 0."""
     bound, location, scale = floats(bound, location, scale)
-    infinite = jnp.isinf(bound)
+    infinite = is_infinite(bound)
     return jnp.where(infinite, bound, (jnp.where(infinite, 0.0, bound) - location) / scale)
 
 
 def log_between(cdf_lower: Array, cdf_upper: Array, sf_lower: Array, sf_upper: Array) -> Array:
     """log P(lower < Y ≤ upper) from the logs of both tails at both ends, using the pair that does not cancel."""
-    left = cdf_upper < sf_lower
+    left = above(sf_lower, cdf_upper)
     large, small = jnp.where(left, cdf_upper, sf_lower), jnp.where(left, cdf_lower, sf_upper)
     return large + log1mexp(small - large)

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._numerics.elementary import _BERNOULLI, _STIRLING_FROM, polynomial
-from ._elementary import floats, log1prel, within
+from ._elementary import above, floats, log1prel, univariate, within
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _STIRLING = [b / ((2 * k + 2) * (2 * k + 1)) for k, b in enumerate(_BERNOULLI)]
@@ -17,12 +17,13 @@ def stirling_series(r: Array) -> Array:
     return r * polynomial(_STIRLING, r * r)
 
 
+@univariate
 def stirling_error(r: Array) -> Array:
     """log Γ(x) − (x − ½)·log x + x − log √(2π) at x = 1/r, smooth down to r = 0."""
-    large = r <= 1 / _STIRLING_FROM
-    x = 1 / jnp.where(large, 1.0, r)
+    small = above(r, 1 / _STIRLING_FROM)
+    x = 1 / jnp.where(small, r, 1.0)
     direct = lax.lgamma(x) - (x - 0.5) * jnp.log(x) + x - LOG_ROOT_TWO_PI
-    return jnp.where(large, stirling_series(jnp.where(large, r, 0.0)), direct)
+    return jnp.where(small, direct, stirling_series(r))
 
 
 def deviance(a: Array, x: Array) -> Array:
@@ -57,8 +58,6 @@ def log_rising_product(k: ArrayLike, step: ArrayLike) -> Array:
 
 
 def t_logpdf(t: ArrayLike, df: ArrayLike) -> Array:
-    """The log-density of Student's t. It is the normal's at df = ∞."""
-    t, df = floats(t, df)
-    inverse = 1 / df
-    spread = t * t * inverse
-    return log_rising_product(0.5, 2 * inverse) - LOG_ROOT_TWO_PI - 0.5 * (t * t + spread) * log1prel(spread)
+    """The log-density of Student's t with finite `df`."""
+    constant, t, df = floats(log_rising_product(0.5, 2 / jnp.asarray(df, float)) - LOG_ROOT_TWO_PI, t, df)
+    return constant - 0.5 * (df + 1) * jnp.log1p(t * t / df)

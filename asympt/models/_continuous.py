@@ -1,0 +1,274 @@
+"""Continuous laws. Each takes plain numbers, or the column `y`; with `x`, it is a regression on that vector."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import special
+from .._numerics.domains import interval, positive, real
+from ..special import random
+from ..special._gamma import LOG_ROOT_TWO_PI, log_gamma_kernel
+from ._ready import Family, ReadyModel, Start, predictor, require_positive
+from ._rough import fitted, least_deviations, least_squares, library, or_else, root_mean_square, spread
+
+_ABOVE_ZERO = (lambda y: y > 0), "be positive"
+
+
+def _response(y: Any, x: Any) -> Any:
+    return "y" if y is None and x is not None else y
+
+
+def _location(theta: Any, row: Any, x: Any) -> Array:
+    return theta["mu"] if x is None else predictor(theta["beta"], row, x)
+
+
+def _named_location(value: Any, x: Any) -> dict[str, Any]:
+    return {"mu" if x is None else "beta": value}
+
+
+def _symmetric(logpdf: Callable[..., Array], logcdf: Callable[..., Array], draw: Callable[..., Array]) -> Family:
+    """The location-scale family of a law that is symmetric about 0."""
+    return Family(
+        lambda y, mu, sigma, *shape: logpdf((y - mu) / sigma, *shape) - jnp.log(sigma),
+        lambda key, mu, sigma, *shape: mu + sigma * draw(key, *shape),
+        real,
+        lambda y, mu, sigma, *shape: logcdf((y - mu) / sigma, *shape),
+        lambda y, mu, sigma, *shape: logcdf((mu - y) / sigma, *shape),
+    )
+
+
+def _laplace_logcdf(z: Array) -> Array:
+    return jnp.where(z < 0, z - math.log(2), jnp.log1p(-0.5 * jnp.exp(jnp.where(z < 0, 0.0, -z))))
+
+
+def _laplace_draw(key: Array) -> Array:
+    u = random.uniform(key) - 0.5
+    return -jnp.sign(u) * jnp.log1p(-2 * jnp.abs(u))
+
+
+NORMAL = _symmetric(lambda z: -0.5 * z * z - LOG_ROOT_TWO_PI, special.log_ndtr, random.normal)
+_LAPLACE = _symmetric(lambda z: -jnp.abs(z) - math.log(2), _laplace_logcdf, _laplace_draw)
+_CAUCHY = _symmetric(
+    lambda z: -jnp.log1p(z * z) - math.log(math.pi),
+    lambda z: jnp.log(jnp.arctan2(1.0, -z) / math.pi),
+    lambda key: random.t(key, 1.0),
+)
+_STUDENT = _symmetric(special.t_logpdf, special.t_logcdf, random.t)
+
+
+def _location_scale(family: Family, y: Any, x: Any, start: Callable[..., Any], *shape: Any) -> ReadyModel:
+    y = _response(y, x)
+    return family.model(
+        lambda theta, row: (_location(theta, row, x), theta["sigma"], *shape),
+        y,
+        Start(start, (y,), (x,)),
+        constraints={"sigma": positive},
+    )
+
+
+def _moment_start(y: Any, x: Any) -> dict[str, Any]:
+    centre = least_squares(y, x)
+    return {**_named_location(centre, x), "sigma": root_mean_square(y - fitted(centre, x))}
+
+
+def _median_start(y: Any, x: Any) -> dict[str, Any]:
+    centre = least_deviations(y, x)
+    return {**_named_location(centre, x), "sigma": 0.75 * spread(y - fitted(centre, x))}
+
+
+def normal(y: Any = None, x: Any = None) -> ReadyModel:
+    """N(`mu`, `sigma`²). With `x`, the mean is xᵀ`beta`."""
+    return _location_scale(NORMAL, y, x, _moment_start)
+
+
+def linear(y: Any = "y", x: Any = "x") -> ReadyModel:
+    """y ~ N(xᵀ`beta`, `sigma`²). As the maximum likelihood estimate, σ̂² is RSS/n."""
+    return normal(y, x)
+
+
+def laplace(y: Any = None, x: Any = None) -> ReadyModel:
+    """The density exp(−|y − `mu`|/`sigma`)/(2·`sigma`). With `x`, the location is xᵀ`beta`."""
+    return _location_scale(_LAPLACE, y, x, _median_start)
+
+
+def cauchy(y: Any = None, x: Any = None) -> ReadyModel:
+    """The density 1/(π·`sigma`·(1 + z²)), z = (y − `mu`)/`sigma`. With `x`, the location is xᵀ`beta`."""
+    return _location_scale(_CAUCHY, y, x, _median_start)
+
+
+def student_t(y: Any = None, x: Any = None, *, df: Any = None) -> ReadyModel:
+    """(y − `mu`)/`sigma` is Student's t. `df` is a parameter unless given. With `x`, the location is xᵀ`beta`."""
+    if df is not None:
+        require_positive(df, "df")
+        return _location_scale(_STUDENT, y, x, _median_start, df)
+    y = _response(y, x)
+    return _STUDENT.model(
+        lambda theta, row: (_location(theta, row, x), theta["sigma"], theta["df"]),
+        y,
+        Start(lambda y, x: {**_median_start(y, x), "df": 4.0}, (y,), (x,)),
+        constraints={"sigma": positive, "df": positive},
+    )
+
+
+def _on_positive(logpdf: Any, draw: Any, logcdf: Any, logsf: Any) -> Family:
+    """A family on (0, ∞), whose functions need only be right there. An entry time of 0 reads them at the end."""
+
+    def extended(function: Callable[..., Array], below: float) -> Callable[..., Array]:
+        return lambda y, *rest: jnp.where(y > 0, function(jnp.where(y > 0, y, 1.0), *rest), below)
+
+    return Family(logpdf, draw, positive, extended(logcdf, -np.inf), extended(logsf, 0.0), _ABOVE_ZERO)
+
+
+def _gamma_logpdf(y: Array, shape: Array, log_mean: Array) -> Array:
+    # In this form the large terms of a large shape cancel before they are rounded.
+    log_ratio = jnp.log(y) - log_mean
+    return log_gamma_kernel(shape, shape) + shape * (log_ratio + 1 - y * jnp.exp(-log_mean)) - jnp.log(y)
+
+
+_GAMMA = _on_positive(
+    _gamma_logpdf,
+    lambda key, shape, log_mean: random.gamma(key, shape) * jnp.exp(log_mean) / shape,
+    lambda y, shape, log_mean: special.log_gammainc(shape, y * shape * jnp.exp(-log_mean)),
+    lambda y, shape, log_mean: special.log_gammaincc(shape, y * shape * jnp.exp(-log_mean)),
+)
+
+
+def _gamma_start(y: Any, x: Any) -> dict[str, Any]:
+    xp = library(y, x)
+    logs = xp.log(y)
+    gap = or_else(xp.log(xp.exp(logs - fitted(least_squares(logs, x), x)).mean()))
+    # An approximate root of log a − ψ(a) = gap. Minka (2002), *Estimating a gamma distribution*.
+    shape = (3 - gap + xp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+    return {"shape": shape, **({"rate": shape / y.mean()} if x is None else {"beta": least_squares(logs + gap, x)})}
+
+
+def gamma(y: Any = None, x: Any = None) -> ReadyModel:
+    """The density ∝ y^(`shape` − 1)·exp(−`rate`·y). With `x`, the mean is exp(xᵀ`beta`), and there is no `rate`."""
+
+    def parameters(theta: Any, row: Any) -> tuple[Array, Array]:
+        shape = theta["shape"]
+        return shape, jnp.log(shape) - jnp.log(theta["rate"]) if x is None else predictor(theta["beta"], row, x)
+
+    y, names = _response(y, x), ["shape", "rate"] if x is None else ["shape"]
+    return _GAMMA.model(parameters, y, Start(_gamma_start, (y,), (x,)), constraints=dict.fromkeys(names, positive))
+
+
+def _log_cumulative_hazard(y: Array, shape: Array, log_scale: Array) -> Array:
+    return shape * (jnp.log(y) - log_scale)
+
+
+def _weibull_logpdf(y: Array, shape: Array, log_scale: Array) -> Array:
+    z = _log_cumulative_hazard(y, shape, log_scale)
+    return jnp.log(shape) - jnp.log(y) + z - jnp.exp(z)
+
+
+_WEIBULL = _on_positive(
+    _weibull_logpdf,
+    lambda key, shape, log_scale: jnp.exp(log_scale + jnp.log(-jnp.log(random.uniform(key))) / shape),
+    lambda *args: special.log1mexp(-jnp.exp(_log_cumulative_hazard(*args))),
+    lambda *args: -jnp.exp(_log_cumulative_hazard(*args)),
+)
+
+
+def _weibull_start(y: Any, x: Any) -> dict[str, Any]:
+    xp = library(y, x)
+    logs = xp.log(y)
+    residuals = logs - fitted(least_squares(logs, x), x)
+    width = xp.maximum(root_mean_square(residuals) * math.sqrt(6) / math.pi, residuals.max() / 10)
+    centre = least_squares(logs + np.euler_gamma * width, x)
+    return {"shape": 1 / width, **({"scale": xp.exp(centre)} if x is None else {"beta": centre})}
+
+
+def weibull(y: Any = None, x: Any = None) -> ReadyModel:
+    """P(Y > y) = exp(−(y/`scale`)^`shape`). With `x` the scale is exp(xᵀ`beta`): accelerated failure times."""
+
+    def parameters(theta: Any, row: Any) -> tuple[Array, Array]:
+        return theta["shape"], jnp.log(theta["scale"]) if x is None else predictor(theta["beta"], row, x)
+
+    y, names = _response(y, x), ["shape", "scale"] if x is None else ["shape"]
+    return _WEIBULL.model(parameters, y, Start(_weibull_start, (y,), (x,)), constraints=dict.fromkeys(names, positive))
+
+
+_BETA = Family(
+    lambda y, a, b: (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y) - special.betaln(a, b),
+    random.beta,
+    interval(0.0, 1.0),
+    lambda y, a, b: special.log_betainc(a, b, jnp.clip(y, 0, 1)),
+    lambda y, a, b: special.log_betaincc(a, b, jnp.clip(y, 0, 1)),
+    (lambda y: (y > 0) & (y < 1), "lie strictly between 0 and 1"),
+)
+
+
+def _beta_start(y: Any) -> dict[str, Any]:
+    mean = y.mean()
+    total = or_else((y * (1 - y)).mean() / or_else(y.var()))
+    return {"a": mean * total, "b": (1 - mean) * total}
+
+
+def beta(y: Any = None) -> ReadyModel:
+    """The density ∝ y^(`a` − 1)·(1 − y)^(`b` − 1) on (0, 1)."""
+    constraints = {"a": positive, "b": positive}
+    return _BETA.model(lambda theta, _: (theta["a"], theta["b"]), y, Start(_beta_start, (y,)), constraints=constraints)
+
+
+def _as_gumbel(y: Array, mu: Array, sigma: Array, xi: Array) -> tuple[Array, Array]:
+    """Whether y is in the support, and there log(1 + ξz)/ξ, which has the standard Gumbel law."""
+    z = (y - mu) / sigma
+    inside = xi * z > -1
+    z = jnp.where(inside, z, 0.0)
+    return inside, z * special.log1prel(xi * z)
+
+
+def _gev_logpdf(y: Array, mu: Array, sigma: Array, xi: Array) -> Array:
+    inside, g = _as_gumbel(y, mu, sigma, xi)
+    return jnp.where(inside, -jnp.log(sigma) - (1 + xi) * g - jnp.exp(-g), -np.inf)
+
+
+def _gev_logcdf(y: Array, mu: Array, sigma: Array, xi: Array) -> Array:
+    inside, g = _as_gumbel(y, mu, sigma, xi)
+    return jnp.where(inside, -jnp.exp(-g), jnp.where(xi > 0, -np.inf, 0.0))
+
+
+def _gev_logsf(y: Array, mu: Array, sigma: Array, xi: Array) -> Array:
+    inside, g = _as_gumbel(y, mu, sigma, xi)
+    return jnp.where(inside, special.log1mexp(-jnp.exp(-g)), jnp.where(xi > 0, 0.0, -np.inf))
+
+
+def _gev_draw(key: Array, mu: Array, sigma: Array, xi: Array) -> Array:
+    g = -jnp.log(-jnp.log(random.uniform(key)))
+    return mu + sigma * g * special.exprel(xi * g)
+
+
+def _gev_support(mu: Array, sigma: Array, xi: Array) -> Any:
+    end = mu - sigma / jnp.where(xi == 0, 1.0, xi)
+    return interval(jnp.where(xi > 0, end, -np.inf), jnp.where(xi < 0, end, np.inf))
+
+
+_GEV = Family(_gev_logpdf, _gev_draw, _gev_support, _gev_logcdf, _gev_logsf)
+
+
+def _gev_start(y: Any, x: Any) -> dict[str, Any]:
+    # A Gumbel law, under which every value is possible, and wide enough that none is absurd.
+    residuals = y - fitted(least_deviations(y, x), x)
+    sigma = library(residuals).maximum(0.9 * spread(residuals), -residuals.min() / 3)
+    centre = least_squares(y - residuals + math.log(math.log(2)) * sigma, x)
+    return {**_named_location(centre, x), "sigma": sigma, "xi": 0.0}
+
+
+def gev(y: Any = None, x: Any = None) -> ReadyModel:
+    """P(Y ≤ y) = exp(−(1 + ξz)^(−1/ξ)), z = (y − `mu`)/`sigma`. ξ = `xi` > 0 is the heavy tail, and 0 is Gumbel.
+
+    With `x`, the location is xᵀ`beta`. Wald errors need ξ > −½: Smith (1985), *Maximum likelihood estimation
+    in a class of nonregular cases*.
+    """
+    y = _response(y, x)
+    return _GEV.model(
+        lambda theta, row: (_location(theta, row, x), theta["sigma"], theta["xi"]),
+        y,
+        Start(_gev_start, (y,), (x,)),
+        constraints={"sigma": positive},
+    )

@@ -1,0 +1,112 @@
+"""Designs from formulas such as `"y ~ age + C(region)"`, through formulaic."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._fitting.fit import fit
+from .._fitting.result import Fit
+from .._numerics.data import Column, Data, Table, as_table, list_rows
+from .._numerics.layout import not_found
+from ._dependent import Cox
+
+_INTERCEPT = "Intercept"
+
+
+def _pandas_frame(table: Table, names: list[str]) -> Any:
+    """The named columns, checked for missing values. Categories keep their declared order."""
+    import narwhals as nw
+    import pandas as pd
+
+    def convert(column: Column) -> Any:
+        cells = column.cells(labels=True)
+        series = nw.from_native(column.source, series_only=True, pass_through=True)
+        if isinstance(series, nw.Series) and series.dtype == nw.Enum:
+            return pd.Categorical(cells, series.dtype.categories).remove_unused_categories()  # type: ignore
+        if isinstance(getattr(column.source, "dtype", None), pd.CategoricalDtype):
+            return column.source.array.remove_unused_categories()
+        if cells.dtype.kind in "OUST":
+            if np.any(missing := pd.isna(cells)):
+                raise ValueError(f"Column {column.name!r} has missing values in {list_rows(missing)}.")
+            if all(isinstance(cell, str) for cell in cells):
+                return pd.Categorical(cells)
+        numbers = column.cells()
+        # Widened, so that powers and products of narrow numbers neither overflow nor lose digits.
+        return numbers.astype({"f": np.float64, "b": np.bool_}.get(numbers.dtype.kind, np.int64))
+
+    return pd.DataFrame({name: convert(table.column(name)) for name in names}, index=range(table.n))
+
+
+def _gathered(key: str, matrix: Any, intercept: bool) -> Column:
+    names = [name for name in matrix.model_spec.column_names if intercept or name != _INTERCEPT]
+    columns = {name: np.asarray(matrix[name], float) for name in names}
+    if not columns:
+        raise ValueError("The formula's right side has no columns.")
+    return Data(columns, **{key: names}).columns[key]
+
+
+def design(formula: str, frame: Any, *, intercept: bool = True, context: Mapping[str, Any] | None = None) -> Data:
+    """`frame` with the formula's response as the column `y`, and its design matrix as the vector `x`.
+
+    In `"y ~ x | z"` the second part becomes the vector `z`, for instruments. The frame's other columns stay,
+    for weights, clusters and offsets. A missing value is an error: no row is dropped. Without `intercept`,
+    categories are coded as if there were one, and its column is left out. `context` holds any further names,
+    such as your own functions, that the formula uses.
+
+    **A formula is evaluated as Python code.** Never take one from a source that you do not trust.
+    """
+    try:
+        import formulaic
+    except ImportError as error:
+        raise ImportError("Formulas need formulaic. Install it with: pip install 'asympt[formula]'") from error
+
+    table, context = as_table(frame), dict(context or {})
+    if not isinstance(table.tree, dict):
+        raise TypeError("A formula needs a data frame or a dict of columns.")
+    try:
+        parsed = formulaic.Formula.from_spec(formula, context={"__formulaic_variables_available__": list(table.tree)})
+        if not hasattr(parsed, "lhs"):
+            raise ValueError(f"The formula {formula!r} needs a response, as in 'y ~ x'.")
+        used = sorted({name if name in table.tree else name.root for name in parsed.required_variables})
+        for name in used:
+            if name not in table.tree and name not in context:
+                raise ValueError(f"In the formula: {not_found(name, table.tree, 'column')}")
+        source = _pandas_frame(table, [str(name) for name in used if name in table.tree])
+        # A category outside the stated levels would be coded as the reference.
+        with warnings.catch_warnings(action="error", category=formulaic.errors.DataMismatchWarning):
+            matrices = parsed.get_model_matrix(source, context=context, na_action="raise")
+    except (formulaic.errors.FormulaicError, formulaic.errors.DataMismatchWarning) as error:
+        raise ValueError(f"The formula {formula!r} cannot be used: {error}") from error
+
+    sides = matrices.rhs if isinstance(matrices.rhs, tuple) else (matrices.rhs,)
+    if isinstance(matrices.lhs, tuple) or len(sides) > 2:
+        raise ValueError("A formula has the form 'y ~ x', or with instruments 'y ~ x | z'.")
+    if matrices.lhs.shape[1] != 1 or any(
+        kind.value == "categorical" for kind, _ in matrices.lhs.model_spec.encoder_state.values()
+    ):
+        raise ValueError(
+            "The formula's response must be one numeric column. Code categories as numbers, or write a "
+            "comparison such as I(answer == 'yes')."
+        )
+    made = {key: _gathered(key, side, intercept) for key, side in zip("xz", sides, strict=False)}
+    response = Column(matrices.lhs.model_spec.column_names[0], np.asarray(matrices.lhs, float)[:, 0], (table.n,))
+    return Data({**table.tree, "y": response, **made})
+
+
+def fit_formula(
+    model: Any, formula: str, frame: Any, *, context: Mapping[str, Any] | None = None, **options: Any
+) -> Fit:
+    """Fits a ready `model`, with its default column names and its own start, to `design(formula, frame)`.
+
+    `options` go to `fit`. **A formula is evaluated as Python code.**
+    """
+    if getattr(model, "start", None) is None:
+        raise TypeError(
+            "`fit_formula` needs a ready model such as ap.models.logistic(). For your own, use "
+            "ap.fit(model, ap.models.design(formula, frame), init)."
+        )
+    intercept = getattr(model, "intercept", not isinstance(model, Cox))
+    data = design(formula, frame, intercept=intercept, context=context)
+    return fit(model, data, options.pop("init", model.start), **options)

@@ -1,0 +1,67 @@
+"""Mixtures of normal laws."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics.domains import positive, real, simplex
+from ..special import random
+from ._continuous import NORMAL
+from ._ready import Family, ReadyModel, Start
+from ._rough import library, repeat, root_mean_square
+
+
+def log_mix(weights: Array | float, logs: Array) -> Array:
+    """log Σ weights·exp(logs). The weights stay outside the exponent, so one of 0 has finite derivatives."""
+    top = lax.stop_gradient(jnp.max(logs))
+    return top + jnp.log(jnp.sum(weights * jnp.exp(logs - top)))
+
+
+def _mixed(function: Any) -> Callable[..., Array]:
+    return lambda y, weights, mu, sigma: log_mix(weights, function(y, mu, sigma))
+
+
+def _mixture_draw(key: Array, weights: Array, mu: Array, sigma: Array) -> Array:
+    # A draw's second element has a stream of its own, apart from that of the normal below.
+    component = jnp.sum(random.uniform(key, 2)[1] > jnp.cumsum(jnp.asarray(weights))[:-1])
+    return jnp.asarray(mu)[component] + jnp.asarray(sigma)[component] * random.normal(key)
+
+
+_MIXTURE = Family(_mixed(NORMAL.logpdf), _mixture_draw, real, _mixed(NORMAL.logcdf), _mixed(NORMAL.logsf))
+
+
+def _mixture_start(y: Any, components: int) -> dict[str, Any]:
+    xp, width = library(y), root_mean_square(y - y.mean()) / components
+    centres = xp.quantile(y, (np.arange(components) + 0.5) / components)
+
+    def em_step(theta: dict[str, Any]) -> dict[str, Any]:
+        weights, mu, sigma = (theta[name][:, None] for name in ("weights", "mu", "sigma"))
+        logs = -0.5 * ((y[None, :] - mu) / sigma) ** 2
+        shares = weights / sigma * xp.exp(logs - logs.max(0, keepdims=True))
+        shares = shares / shares.sum(0, keepdims=True) + 1e-12
+        counts = shares.sum(1)
+        means = shares @ y / counts
+        # One made-up observation of the usual width keeps a component from collapsing.
+        squares = (shares * (y[None, :] - means[:, None]) ** 2).sum(1) + width**2
+        return {"weights": counts / counts.sum(), "mu": means, "sigma": xp.sqrt(squares / (counts + 1))}
+
+    ones = np.ones(components)
+    return repeat(em_step, {"weights": ones / components, "mu": centres, "sigma": width * ones}, 10)
+
+
+def normal_mixture(components: int = 2, y: Any = None) -> ReadyModel:
+    """The density Σₖ `weights`ₖ·N(y; `mu`ₖ, `sigma`ₖ²). The start takes a few EM steps from the quantiles.
+
+    The likelihood is unbounded and has several local maxima. The fit is the one that its start leads to.
+    """
+    if not isinstance(components, int | np.integer) or components < 2:
+        raise ValueError(f"`components` must be a whole number from 2, not {components!r}.")
+    return _MIXTURE.model(
+        lambda theta, _: (theta["weights"], theta["mu"], theta["sigma"]),
+        y,
+        Start(lambda y: _mixture_start(y, components), (y,)),
+        constraints={"weights": simplex, "sigma": positive},
+    )

@@ -1,0 +1,116 @@
+"""Regressions that resist outliers."""
+
+import math
+import statistics
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.data import make_column
+from .._numerics.domains import positive
+from ._ready import ReadyCriterion, ReadyEquations, Rule, Start, predictor, require_positive
+from ._rough import least_deviations, least_squares, library, or_else, repeat, spread
+
+# With this constant the bisquare's ρ has the mean ½ at the standard normal, and so its scale breaks down at ½.
+_HALF_BREAKDOWN = 1.547644980928226
+
+
+def leverage_weights(x: Any) -> Any:
+    """min(1, b/dᵢ) for each row of the design `x`, which keeps wᵢ·xᵢ bounded.
+
+    dᵢ is the length of the row after each column has been centred at its median and scaled by its median
+    absolute deviation. b² is about the 95% point of χ² on the number of columns that vary.
+    """
+    column = make_column(x, "x")
+    x = column.read().reshape(column.shape[0], -1)
+    xp = library(x)
+    centred = x - xp.median(x, axis=0)[None, :]
+    # A dummy's median deviation is 0, and it is bounded anyway.
+    dummy = ((centred == 0) | (abs(centred) == abs(centred).max(0)[None, :])).all(0)
+    scale = xp.where(dummy, or_else(abs(centred).max(0)), spread(centred))
+    varying = xp.maximum((centred != 0).any(0).sum(), 1)
+    # Wilson and Hilferty's approximation.
+    bound = varying * (1 - 2 / (9 * varying) + 1.645 * xp.sqrt(2 / (9 * varying))) ** 3
+    return xp.sqrt(bound / xp.maximum(((centred / scale[None, :]) ** 2).sum(1), bound))
+
+
+def _huber(y: Any, x: Any, k: float, scale: Any, weight: Any) -> ReadyCriterion:
+    require_positive(k, "k")
+    if scale is not None:
+        require_positive(scale, "scale")
+    beyond = math.erfc(k / math.sqrt(2))
+    mean_square = 1 - beyond - 2 * k * statistics.NormalDist().pdf(k) + k * k * beyond
+
+    def criterion(theta: Any, row: Any) -> Array:
+        sigma = theta["sigma"] if scale is None else scale
+        u = (row[y] - predictor(theta["beta"], row, x)) / sigma
+        loss = jnp.where(jnp.abs(u) <= k, u * u / 2, k * jnp.abs(u) - k * k / 2)
+        value = -sigma * (loss + mean_square / 2) if scale is None else -loss
+        return value if weight is None else row[weight] * value
+
+    def start(y: Any, weight: Any, x: Any) -> dict[str, Any]:
+        beta = least_deviations(y, x, 1.0 if weight is None else weight)
+        return {"beta": beta, "sigma": spread(y - x @ beta)} if scale is None else {"beta": beta}
+
+    rules = [] if weight is None else [Rule((weight,), lambda w: w >= 0, "be 0 or more")]
+    constraints = {"sigma": positive} if scale is None else None
+    return ReadyCriterion(criterion, Start(start, (y, weight), (x,)), rules, constraints=constraints)
+
+
+def huber(y: Any = "y", x: Any = "x", *, k: float = 1.345, scale: Any = None) -> ReadyCriterion:
+    """Solves Σ ψ(uᵢ)·xᵢ = 0, where u = (y − xᵀ`beta`)/σ and ψ clips to ±k. It resists outliers in y, but not in x.
+
+    σ is `scale`, or else the parameter `sigma`, for which ψ² has its mean at the normal (Huber's proposal 2).
+    The joint criterion is concave. Huber and Ronchetti (2009), *Robust statistics*, section 7.7.
+    """
+    return _huber(y, x, k, scale, None)
+
+
+def mallows(y: Any = "y", x: Any = "x", *, weight: Any = "w", k: float = 1.345, scale: Any = None) -> ReadyCriterion:
+    """Solves Σ wᵢ·ψ(uᵢ)·xᵢ = 0: `huber` with each row's equations multiplied by the column `weight`.
+
+    The influence is bounded if w·x is, as it is for `leverage_weights(x)`. Hampel, Ronchetti, Rousseeuw and
+    Stahel (1986), *Robust statistics: the approach based on influence functions*, chapter 6.
+    """
+    return _huber(y, x, k, scale, weight)
+
+
+def _remainder(u: Any, c: float) -> Any:
+    """1 − (u/c)², or 0 beyond c. The bisquare has ρ ∝ 1 − this³ and ψ = u·this²."""
+    return library(u).where(abs(u) < c, 1 - (u / c) ** 2, 0.0)
+
+
+def tukey(y: Any = "y", x: Any = "x", *, c: float = 4.685, scale: Any = None) -> ReadyCriterion | ReadyEquations:
+    """Solves Σ ψ(uᵢ)·xᵢ = 0 for the bisquare ψ(u) = u·(1 − (u/c)²)², which is 0 beyond c, and u = (y − xᵀ`beta`)/σ.
+
+    σ is `scale`, or else the parameter `sigma`, the bisquare M-scale of the residuals that breaks down at ½.
+    There are several roots. The start descends to one from a median regression that discounts outlying x.
+    Maronna, Martin and Yohai (2006), *Robust statistics: theory and methods*, chapters 2 and 4.
+    """
+    require_positive(c, "c")
+
+    def start(y: Any, x: Any) -> dict[str, Any]:
+        def reweigh(state: tuple[Any, Any]) -> tuple[Any, Any]:
+            residuals, sigma = y - x @ state[0], state[1]
+            if scale is None:
+                sigma = sigma * or_else(2 * (1 - _remainder(residuals / sigma, _HALF_BREAKDOWN) ** 3).mean()) ** 0.5
+            return state[0] + least_squares(residuals, x, _remainder(residuals / sigma, c) ** 2), sigma
+
+        beta = least_deviations(y, x, leverage_weights(x) ** 2, steps=20)
+        beta, sigma = repeat(reweigh, (beta, spread(y - x @ beta) if scale is None else np.ones(()) * scale), 20)
+        return {"beta": beta, "sigma": sigma} if scale is None else {"beta": beta}
+
+    def standardised(theta: Any, row: Any) -> Array:
+        return (row[y] - predictor(theta["beta"], row, x)) / (theta["sigma"] if scale is None else scale)
+
+    def equations(theta: Any, row: Any) -> dict[str, Array]:
+        u = standardised(theta, row)
+        return {"beta": u * _remainder(u, c) ** 2 * row[x], "sigma": 0.5 - _remainder(u, _HALF_BREAKDOWN) ** 3}
+
+    if scale is None:
+        return ReadyEquations(equations, Start(start, (y,), (x,)), constraints={"sigma": positive})
+    require_positive(scale, "scale")
+    criterion = lambda theta, row: c * c / 6 * (_remainder(standardised(theta, row), c) ** 3 - 1)
+    return ReadyCriterion(criterion, Start(start, (y,), (x,)))
