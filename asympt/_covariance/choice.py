@@ -4,11 +4,13 @@ from typing import Any
 
 from .._numerics.layout import not_found
 from .base import Covariance
+from .expected import Expected
 from .independent import Heteroskedastic
 from .model_based import Classical, Observed, OuterProduct
 
 _NAMED: dict[str, Covariance] = {
     "observed": Observed(),
+    "expected": Expected(),
     "opg": OuterProduct(),
     "classical": Classical(),
     "sandwich": Heteroskedastic(0),

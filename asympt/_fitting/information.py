@@ -2,13 +2,22 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from .._covariance.expected import padded
 from .._numerics.data import as_table
 from .._numerics.layout import ravel
-from .._numerics.staging import staged
+from .._numerics.padding import pad_rows, padded_length
+from .._numerics.staging import is_eager, staged
+from .._solving.density import flat_parameters, require_unit_mass
+from .._solving.fisher import Fisher, make_fisher
+from .._solving.model import Model
 from .._solving.objective import Objective
 from .._solving.problems import Problem
+from .._solving.solution import Task
+from .._solving.solve import sums_at
 from .setting import box_coordinates, make_objective
 
 _scores = staged(Objective.scores)
@@ -16,7 +25,7 @@ _scores = staged(Objective.scores)
 
 @staged
 def _mean_bread(objective: Objective, theta: Array) -> Array:
-    return objective.passes()(theta).bread / objective.mass
+    return sums_at(Task(objective, objective.program.chart.coordinates(theta)), theta).bread / objective.mass
 
 
 def objective_at(problem: Problem, theta: Any, data: Any) -> tuple[Objective, Array]:
@@ -36,3 +45,50 @@ def scores(problem: Problem, theta: Any, data: Any) -> Array:
 def observed_information(model: Problem, theta: Any, data: Any) -> Array:
     """Minus the mean Hessian of the log-density, (d, d): the information per observation."""
     return _mean_bread(*objective_at(model, theta, data))
+
+
+@staged
+def _mean_information(fisher: Fisher, theta: Array, weights: Array) -> tuple[Array, Array, Array, Array, Array]:
+    chart, found, count = fisher.program.chart, fisher.summed(theta, weights), jnp.sum(weights)
+    irregular, failed = found.irregular(chart.jacobian(chart.coordinates(theta)), count), ~(found.failures < 0.1)
+    matrix = jnp.where(failed | jnp.any(irregular), np.nan, found.matrix / count)
+    return matrix, jnp.sqrt(jnp.abs(found.variance)) / count, found.mass, failed, irregular
+
+
+def expected_information(
+    model: Model, theta: Any, data: Any = None, *, with_error: bool = False, draws: int = 2**20, seed: int = 0
+) -> Any:
+    """Fisher's information per observation, E[score·scoreᵀ] under `theta`, (d, d).
+
+    For a regression it is the mean over the covariates in `data`, whose response column may be absent. With a
+    `support` it comes from quadrature or summation. With only `sample` it comes from about `draws` draws under
+    `seed`, and `with_error` returns also the (d, d) Monte Carlo standard errors, which are 0 for quadrature.
+
+    It raises if the density does not integrate to 1, the integral diverges, or the score's mean is not 0, as
+    for Uniform(0, θ). Under a JAX transformation the result is then NaN.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"The expected information needs an ap.Model, not {type(model).__name__}.")
+    if not isinstance(draws, int | np.integer) or not 2 <= draws <= 2**27:
+        raise ValueError(f"`draws` must be a whole number from 2 to 2**27, not {draws!r}.")
+    flat, layout = flat_parameters(model, theta)
+    table = None if data is None else as_table(data)
+    fisher = make_fisher(model, layout, table, int(draws), seed)
+    n = table.n if table is not None and fisher.given else 1
+    length = padded_length(n) if is_eager() and fisher.given else n
+    weights = pad_rows(np.ones(n), length, 0.0) if is_eager() else jnp.ones(n)
+    matrix, error, mass, failed, irregular = _mean_information(padded(fisher, length), flat, weights)
+    if is_eager():
+        require_unit_mass(np.asarray(mass)[:n] if fisher.given else np.asarray(mass)[0])
+        if failed:
+            raise ValueError(
+                "The expected information is infinite at this `theta`, or the score is not finite, or too rough to "
+                "integrate, where the model has mass."
+            )
+        if np.any(irregular):
+            name = layout.names[fisher.program.chart.natural_positions(int(np.argmax(irregular)))[0]]
+            raise ValueError(
+                f"The score of {name} does not have mean 0, so the model has no Fisher information here. Either an "
+                "edge of the density moves with it, as in Uniform(0, θ), or `sample` disagrees with the log-density."
+            )
+    return (matrix, error) if with_error else matrix

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._covariance.base import Covariance
+from .._covariance.expected import Expected
 from .._numerics.linalg import MAX_INFLATION, matmul, sandwich
 from .._solving.newton import linearise, to_natural, value_of
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task, interior_solution
-from .._solving.solve import input_status
+from .._solving.solve import input_status, sums_at
 from .._solving.status import Status, first_status
 from .result import Fit, Method, make_fit
 from .setting import make_setting
@@ -21,22 +22,27 @@ class Steps(Method):
     """`count` plain steps, with the `information` that a covariance of that kind inverts, or else Newton's."""
 
     count: int = eqx.field(static=True)
-    information: Covariance | None = None
+    information: Expected | None = None
 
     def solve(self, task: Task, covariance: Covariance) -> Solution:
         objective, chart = task.objective, task.chart
-        sums_at = objective.passes()
 
         def step(state: tuple[Array, Array], outside: Array) -> tuple[tuple[Array, Array], None]:
             u, status = state
-            sums = sums_at(chart.natural(u))
+            sums, known = sums_at(task, chart.natural(u)), jnp.array(True)
             finite = jnp.isfinite(value_of(task, sums) + jnp.sum(sums.score))
+            if self.information is not None:
+                bread, _, known = self.information.total(task, u)
+                sums = sums._replace(bread=bread)
             score, inverse, inflation = linearise(task, u, sums, free_scale=False)
+            if self.information is not None and not chart.is_identity:
+                # The chart's curvature enters through the score, whose expectation is 0.
+                _, inverse, inflation = linearise(task, u, sums._replace(score=0 * sums.score), free_scale=False)
             landing = u + matmul(inverse, score)
             status = first_status(
                 (status != Status.OK.value, status),
                 (~finite, outside),
-                (~(inflation < MAX_INFLATION), Status.INDEFINITE),
+                (~known | ~(inflation < MAX_INFLATION), Status.INDEFINITE),
                 (~jnp.all(chart.inside(landing)), Status.OUTSIDE_DOMAIN),
             )
             return (landing, status), None
@@ -44,7 +50,7 @@ class Steps(Method):
         outside = jnp.full(self.count, Status.OUTSIDE_DOMAIN.value).at[0].set(Status.INVALID_START.value)
         (u, status), _ = lax.scan(step, (jnp.asarray(task.start), input_status(task)), outside)
         theta = chart.natural(u)
-        sums = sums_at(theta)
+        sums = sums_at(task, theta)
         _, inverse, inflation = linearise(task, u, sums._replace(score=jnp.zeros_like(sums.score)), free_scale=False)
         inverse, value = to_natural(task, u, inverse), value_of(task, sums)
         status = first_status(

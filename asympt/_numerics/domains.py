@@ -13,7 +13,19 @@ from .staging import is_traced
 
 
 class Domain(eqx.Module):
-    """A set of values."""
+    """A set of values. As a support, `interval | finite(atoms)` has a density and also point masses."""
+
+    def __or__(self, other: "Domain") -> "Domain":
+        parts = [p for d in (self, other) for p in ((d.interval, d.atoms) if isinstance(d, WithAtoms) else (d,))]
+        points = [part.values for part in parts if isinstance(part, Finite)]
+        rest = [part for part in parts if not isinstance(part, Finite)]
+        if len(rest) > 1 or (rest and not isinstance(rest[0], Interval)):
+            raise TypeError(
+                "A union joins one interval with finite sets, as in ap.positive | ap.finite([0]). For several "
+                "intervals, give one that covers them, and a log-density of -inf between them."
+            )
+        atoms = finite(jnp.concatenate(points) if is_traced(points) else np.unique(np.concatenate(points)))
+        return WithAtoms(rest[0], atoms) if rest else atoms
 
 
 class Interval(Domain):
@@ -30,6 +42,13 @@ class Counts(Domain):
 
 class Finite(Domain):
     values: Any
+
+
+class WithAtoms(Domain):
+    """At an atom the log-density is a log-probability."""
+
+    interval: Interval
+    atoms: Finite
 
 
 class Shaped(Domain):

@@ -5,7 +5,10 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 
+from .law import Law
+from .model_law import law_of
 from .problems import Problem
+from .sampling import simulate
 
 
 class Model(Problem):
@@ -34,6 +37,8 @@ class Model(Problem):
         response: Any = None,
         sample: Callable[..., Any] | None = None,
     ) -> None:
+        if sample is not None and not callable(sample):
+            raise TypeError(f"`sample` must be a function of (key, theta), not {sample!r}.")
         self.function, self.constraints = logpdf, constraints
         self.support, self.sample = support, sample
         self.response = tuple(response) if isinstance(response, list) else response
@@ -41,3 +46,20 @@ class Model(Problem):
     @property
     def logpdf(self) -> Callable[..., Any]:
         return self.function
+
+    def simulate(self, key: Any, theta: Any, n: Any) -> Any:
+        """`n` independent observations. With `response`, `n` is a data set, and it is returned with that
+        column drawn given the others; the column need not be there yet.
+
+        Draws come from `sample`, or else from numerical inversion of the log-density. A density that does not
+        integrate to 1 raises, or under a JAX transformation gives NaN.
+        """
+        return simulate(self, key, theta, n)
+
+    def at(self, theta: Any, covariates: Any = None) -> Law:
+        """The law of one row under `theta`, for the functions of `asympt.theory`.
+
+        For a regression, `covariates` is a design (any data set), a law of rows, or a dict from column names to
+        independent laws, constants, and lists of those for vectors, such as `{"x": [1.0, normal.at(0.0)]}`.
+        """
+        return law_of(self, theta, covariates)

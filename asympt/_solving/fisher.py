@@ -1,0 +1,232 @@
+"""The expected information, E[score·scoreᵀ] given each row's covariates: by quadrature, or else by Monte Carlo."""
+
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics.chunks import scan_rows
+from .._numerics.data import Table, as_table
+from .._numerics.domains import Finite
+from .._numerics.formula import MAX_PREDICTORS
+from .._numerics.landmarks import reading
+from .._numerics.layout import Layout
+from .._numerics.linalg import diagonal
+from .._numerics.measure import Measure
+from .._numerics.quadrature import ACCURATE, Integral, Integrand, carried, expectation, nodes
+from .._numerics.sums import weigh
+from .density import Density, is_integrable, make_density, placeholder, table_with_response, with_columns
+from .program import Program, prepare
+from .sampler import Sampler, make_sampler, response_names
+from .special_values import across_special_values
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+class Information(NamedTuple):
+    """Sums over the weighted rows: the information `matrix`, the `variance` of its Monte Carlo error, and the
+    expected score `drift`, which is 0 in a regular model, up to a Monte Carlo error of variance `drift_variance`.
+
+    `failures` counts the rows whose integral failed, and `mass` is that of each row's density.
+    """
+
+    matrix: Array
+    variance: Array
+    drift: Array
+    drift_variance: Array
+    failures: Array
+    mass: Array
+
+    def irregular(self, directions: Array, total_weight: Array) -> Array:
+        """For each column of `directions`, whether the score along it has a mean other than 0."""
+        along = lambda matrix: jnp.abs(diagonal(directions.T @ matrix @ directions))
+        slack = 1e-5 * jnp.sqrt(along(self.matrix) * total_weight) + 6 * jnp.sqrt(along(self.drift_variance))
+        return ~(jnp.abs(self.drift @ directions) <= slack + 1e-14 * total_weight)
+
+
+class Fisher(eqx.Module):
+    """A way to the expected information. `given` are the covariates that it needs, a row on each index."""
+
+    program: eqx.AbstractVar[Program]
+    given: eqx.AbstractVar[tuple[Array, ...]]
+
+    def summed(self, theta: Array, weights: Array) -> Information:
+        raise NotImplementedError
+
+
+@functools.lru_cache(maxsize=256)
+def _has_fixed_design(program: Program, slot: int) -> bool:
+    """Whether the predictors' coefficients are free of the response, so that they can leave the integral."""
+    if program.formula is None:
+        return False
+    return not reading([node for p in program.formula.predictors for node in p.coefficients], slot)
+
+
+def _score(density: Density, theta: Array, given: Any, y: Array) -> Array:
+    """The score in the predictors, or if the design is not fixed in θ."""
+    program, inputs = density.program, density.inputs(given, y)
+    if not _has_fixed_design(program, density.slot):
+        return jax.grad(program.term)(theta, inputs)
+    return jax.grad(lambda predicted: program.output_at(predicted, inputs)[0])(program.predict(theta, inputs))
+
+
+def _score_moments(args: tuple[Density, Array, Any], products: bool = True) -> tuple[Measure, Integrand]:
+    density, theta, given = args
+
+    def moments(y: Array) -> Array:
+        score = _score(density, theta, given, y)
+        others = [score[i] * score[:i] for i in range(1, len(score))] if products else []
+        return jnp.concatenate([score, score * score, *others])
+
+    return density.measure(theta, given), Integrand(moments, 1e-10, 120 if given else 400)
+
+
+def _of_row(density: Density, theta: Array, given: Any) -> tuple[Array, Array, Integral]:
+    """The score's mean and second moments, and the integral that they come from."""
+    program, args = density.program, (density, theta, given)
+    size = (
+        len(program.formula.predictors) if program.formula and _has_fixed_design(program, density.slot) else len(theta)
+    )
+    if size > MAX_PREDICTORS:
+        x, weights, integral = nodes(*_score_moments(lax.stop_gradient(args), products=False))
+        x, weights = carried(density.measure(theta, given), x, weights)
+        scores = jax.vmap(functools.partial(_score, *args))(x)
+        return weights @ scores, weigh(scores, weights).T @ scores, integral
+    integral = expectation(_score_moments, args)
+    low, high = np.sort(np.indices((size, size)), axis=0)
+    places = np.where(low == high, size + low, 2 * size + high * (high - 1) // 2 + low)
+    return integral.value[:size], integral.value[places], integral
+
+
+class ByQuadrature(Fisher):
+    density: Density
+    given: tuple[Array, ...]
+
+    @property
+    def program(self) -> Program:
+        return self.density.program
+
+    def summed(self, theta: Array, weights: Array) -> Information:
+        first = self.density.inputs([column[0] for column in self.given], 0.0)
+        return across_special_values(self.program, first, theta, lambda theta: self._summed(theta, weights))
+
+    def _summed(self, theta: Array, weights: Array) -> Information:
+        density, program = self.density, self.program
+
+        def of_row(given: Any) -> tuple[Array, Array, Array, Array, Array]:
+            mean, second, integral = _of_row(density, theta, given)
+            error, size = (x[len(mean) : 2 * len(mean)] for x in (integral.error, integral.size))
+            # The score of a parameter that has no effect can be pure rounding noise.
+            accurate = jnp.all(error <= ACCURATE * size + 1e-28 * jnp.max(size)) & jnp.all(jnp.isfinite(size))
+            design = None
+            if _has_fixed_design(program, density.slot):
+                design = jax.jacrev(program.predict)(theta, density.inputs(given, 0.0))
+            return mean, second, design, ~(accurate & integral.normalised), integral.mass  # type: ignore[return-value]
+
+        def of_rows(given: Any, weights: Array) -> tuple[tuple[Array, Array, Array], Array]:
+            rows = jax.vmap(of_row)(given) if given else jax.tree.map(lambda x: x[None], of_row(()))
+            mean, second, design, failed, mass = rows
+            mean, second, failures = weigh(mean, weights), weigh(second, weights), jnp.sum(failed & (weights != 0))
+            if design is None:
+                return (jnp.sum(second, 0), jnp.sum(mean, 0), failures), mass
+            pulled = jnp.sum(second[:, :, :, None] * design[:, None], 2)
+            return (jnp.tensordot(design, pulled, ((0, 1), (0, 1))), jnp.tensordot(mean, design, 2), failures), mass
+
+        length = 64
+        if density.kind is Finite:
+            length = 2048
+        if program.formula is None:
+            length = max(1, min(length, 2**9 // len(theta)))
+        weights = weights if self.given else jnp.sum(weights)[None]
+        (matrix, drift, failures), mass = scan_rows(of_rows, self.given, weights, length)
+        exact = jnp.zeros_like(matrix)
+        return Information((matrix + matrix.T) / 2, exact, drift, exact, failures.astype(float), mass)
+
+
+class BySampling(Fisher):
+    """`sources` has, for each column that the log-density reads, its place among the drawn and then the given."""
+
+    program: Program = eqx.field(static=True)
+    sources: tuple[int, ...] = eqx.field(static=True)
+    draws: int = eqx.field(static=True)
+    captured: tuple[Array, ...]
+    sampler: Sampler
+    given: tuple[Array, ...]
+    key: Array
+
+    def _inputs(self, key: Array, theta: Array, given: Any) -> Any:
+        drawn = self.sampler(key, lax.stop_gradient(theta), given[: len(self.sampler.reads)])
+        values = [*jax.tree.leaves(drawn), *given]
+        reads = zip(self.sources, self.program.trace.reads, strict=True)
+        return self.captured, tuple(jnp.asarray(values[source]).astype(dtype) for source, (_, dtype) in reads)
+
+    def summed(self, theta: Array, weights: Array) -> Information:
+        first = self._inputs(self.key, theta, [column[0] for column in self.given])
+        return across_special_values(self.program, first, theta, lambda theta: self._summed(theta, weights))
+
+    def _summed(self, theta: Array, weights: Array) -> Information:
+        weights = weights if self.given else jnp.sum(weights)[None]
+        n = len(weights)
+        # A pair of draws for each row shows the error that is due to the response alone.
+        pairs = -(-self.draws // (2 * n))
+
+        def score(number: Array) -> Array:
+            given = [jnp.asarray(column)[number // 2 % n] for column in self.given]
+            inputs = self._inputs(jax.random.fold_in(self.key, number), theta, given)
+            value, score = jax.value_and_grad(self.program.term)(theta, inputs)
+            # The likelihood ratio is 1, and its derivative stands for that of the draws.
+            return score * jnp.exp((value - lax.stop_gradient(value)) / 2)
+
+        def of_pairs(numbers: Array, shares: Array) -> tuple[tuple[Array, ...], tuple[()]]:
+            both = jax.vmap(score)(jnp.concatenate([2 * numbers, 2 * numbers + 1]))
+            w = shares * weights[numbers % n]
+            a, b = jnp.split(jnp.where(jnp.tile(w, 2)[:, None] != 0, both, 0.0), 2)
+            gram = lambda rows, w: (rows * w[:, None]).T @ rows
+            variance = gram(a * a, w * w) + gram(b * b, w * w) - 2 * gram(a * b, w * w)
+            return (gram(a, w) + gram(b, w), variance, w @ (a + b), gram(a - b, w * w)), ()
+
+        sums, _ = scan_rows(of_pairs, jnp.arange(n * pairs), jnp.full(n * pairs, 0.5 / pairs), 2048)
+        return Information(*sums, 1.0 - jnp.all(jnp.isfinite(sums[0])), jnp.ones(1))
+
+
+def drawn_table(model: "Model", sampler: Sampler, table: Table | None) -> Table:
+    """`table` with stand-ins for what `sampler` draws."""
+    n = 1 if table is None else table.n
+    columns = jax.tree.map(lambda s: placeholder("data", n, s.shape, s.dtype), sampler.closure.shapes)
+    if model.response is None:
+        return as_table(columns)
+    named = dict(zip(response_names(model), columns, strict=True))
+    return as_table(named if table is None else with_columns(table, named))
+
+
+def needs_no_sampling(model: "Model", sampler: Sampler) -> bool:
+    return is_integrable(model) and sum(shape.size for shape in jax.tree.leaves(sampler.closure.shapes)) == 1
+
+
+def make_fisher(model: Any, layout: Layout, table: Table | None, draws: int, seed: int = 0) -> Fisher:
+    """`table` holds the covariates, with or without the response."""
+    if not hasattr(model, "support"):
+        raise ValueError(f"The expected information needs an ap.Model, not {getattr(model, 'role', model)!r}.")
+    key, covariates = jax.random.key(seed), None if model.response is None else table
+    sampler = None if model.sample is None else make_sampler(model, layout, covariates, key)
+    if sampler is None or needs_no_sampling(model, sampler):
+        whole = table_with_response(model, table) if sampler is None else drawn_table(model, sampler, covariates)
+        density = make_density(model, layout, whole, "The expected information")
+        return ByQuadrature(density, density.read(whole))
+    table = covariates
+    whole = drawn_table(model, sampler, table)
+    program, captured = prepare(model, layout, whole)
+    drawn = range(len(whole.columns)) if model.response is None else map(whole.position, response_names(model))
+    places, given = {position: i for i, position in enumerate(drawn)}, list(sampler.read(table))
+    count = len(places)
+    for position, dtype in program.trace.reads:
+        if position not in places:
+            places[position] = count + len(given)
+            given.append(whole.columns[position].read(dtype))
+    sources = tuple(places[position] for position, _ in program.trace.reads)
+    return BySampling(program, sources, draws, captured, sampler, tuple(given), key)

@@ -1,0 +1,344 @@
+"""The law of a model at given parameters, with a design or a law for any covariates."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.data import Table
+from .._numerics.domains import Finite
+from .._numerics.layout import Layout, path_keys
+from .._numerics.measure import Measure
+from .._numerics.quadrature import Integral, Integrand, expectation, nodes
+from .._numerics.staging import is_eager, staged
+from .density import Density, flat_parameters, make_density, placeholder, table_with_response
+from .fisher import drawn_table, needs_no_sampling
+from .law import Law, Points, Request, RowFunction, joined, points, present, with_integrand
+from .program import Program, prepare
+from .sampler import Sampler, make_sampler, response_names
+from .sampling import draw_by_sampler, invert, make_table, quantiles, require_usable
+
+if TYPE_CHECKING:
+    from .model import Model
+
+_DRAWS, _GROUPS = 2**18, 64
+_SOBOL_POINTS, _SOBOL_GROUPS = 2**9, 8
+_CHUNK = 128
+
+
+class ModelLaw(Law):
+    """`model` at the flat `theta`, with `covariates` if it is a regression.
+
+    A row's leaves are those of the covariates and then the responses, taken in the `order` that fills `treedef`.
+    Without a `density`, expectations are means over the fixed sample `drawn`.
+    """
+
+    # Kept out of the pytree's identity, which would otherwise differ for every new lambda.
+    origin: "Origin" = eqx.field(static=True)
+    program: Program = eqx.field(static=True)
+    treedef: Any = eqx.field(static=True)
+    order: tuple[int, ...] = eqx.field(static=True)
+    shapes: tuple[Any, ...] = eqx.field(static=True)
+    theta: Any
+    captured: tuple[Array, ...]
+    covariates: Law | None
+    density: Density | None
+    sampler: Sampler | None
+    drawn: Points | None = None
+
+    @property
+    def model(self) -> "Model":
+        return self.origin.model
+
+    @property
+    def params(self) -> Any:
+        return self.program.layout.unravel(self.theta)
+
+    @property
+    def row(self) -> Any:
+        return self.treedef.unflatten(self.shapes)
+
+    @property
+    def exact(self) -> bool:
+        return self.density is not None and (self.covariates is None or self.covariates.exact)
+
+    def assemble(self, covariates: Any, drawn: Any) -> Any:
+        leaves = [*jax.tree.leaves(covariates), *jax.tree.leaves(drawn)]
+        return self.treedef.unflatten([leaves[i] for i in self.order])
+
+    def given(self, covariates: Any) -> tuple[Any, ...]:
+        """The covariates that the density takes."""
+        assert self.density is not None
+        leaves = jax.tree.leaves(covariates)
+        return tuple(leaves[self.order[position]] for position in self.density.positions)
+
+    def logpdf(self, row: Any) -> Array:
+        leaves = jax.tree.leaves(row, is_leaf=lambda x: isinstance(x, list))
+        columns = [jnp.asarray(leaves[position]).astype(dtype) for position, dtype in self.program.trace.reads]
+        return self.program.term(jnp.asarray(self.theta), (self.captured, columns))
+
+    def integral(self, request: Request) -> Integral:
+        if self.drawn is not None:
+            return self.drawn.integral(request)
+        inner = _GivenCovariates(dataclasses.replace(self, covariates=None), request)
+        return inner(None) if self.covariates is None else self.covariates.integral(with_integrand(request, inner))
+
+    def nodes(self, request: Request) -> tuple[Any, np.ndarray]:
+        if self.drawn is not None:
+            return self.drawn.nodes(request)
+        inner = _GivenCovariates(dataclasses.replace(self, covariates=None), request)
+        if self.covariates is None:
+            return present(*_nodes(inner, None))
+        return _nodes_given(inner, *self.covariates.nodes(with_integrand(request, inner)))
+
+    def draw(self, key: Array, n: int) -> Any:
+        covariates = None
+        if self.covariates is not None:
+            key, other = jax.random.split(key)
+            covariates = self.covariates.draw(other, n)
+        if self.sampler is not None:
+            given = tuple(jax.tree.leaves(covariates)[position] for position, _ in self.sampler.reads)
+            return self.assemble(covariates, draw_by_sampler(self.sampler, self.theta, given, key, n))
+        assert self.density is not None
+        return self.assemble(covariates, invert(self.density, self.theta, self.given(covariates), key, n))
+
+    def quantile(self, u: Any) -> Array:
+        """The least x with P(X ≤ x) > u, for a law on the line."""
+        if self.density is None or self.covariates is not None:
+            raise ValueError("Quantiles need a model of one number, with a `support` and no covariates.")
+        table = make_table(self.density, self.theta)
+        if is_eager():
+            require_usable(table)
+        return _quantiles(table, jnp.asarray(u, float))
+
+
+class Origin:
+    """Holds the user's model. All instances are equal, so compiled code is shared among laws."""
+
+    def __init__(self, model: "Model") -> None:
+        self.model = model
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+@staged
+def _quantiles(table: Any, u: Array) -> Array:
+    return jnp.where((u >= 0) & (u <= 1), quantiles(table, u.ravel()).reshape(u.shape), np.nan)
+
+
+class _GivenCovariates(RowFunction):
+    """The integral over the response, as a function of the covariates."""
+
+    law: ModelLaw
+    request: Request
+
+    def row(self, covariates: Any, y: Any) -> Any:
+        assert self.law.density is not None
+        shape = self.law.shapes[self.law.density.response]
+        return self.law.assemble(covariates, jnp.asarray(y).astype(shape.dtype).reshape(shape.shape))
+
+    def line(self, covariates: Any) -> tuple[Measure, Integrand]:
+        law, request = self.law, self.request
+        assert law.density is not None
+        measure = law.density.measure(jnp.asarray(law.theta), law.given(covariates))
+        knots = request.g.knots(self.row(covariates, 0.0), law.density.response)
+        splits = 400 if covariates is None else 150
+        g = Integrand(lambda y: request(self.row(covariates, y)), request.tolerance, splits, request.nested)
+        return measure._replace(knots=jnp.concatenate([measure.knots, knots])), g
+
+    def __call__(self, row: Any) -> Integral:
+        return expectation(lambda args: args[0].line(args[1]), (self, row))
+
+
+def _row_nodes(inner: _GivenCovariates, covariates: Any) -> tuple[Any, Array]:
+    y, weights, _ = nodes(*inner.line(covariates))
+    return jax.vmap(lambda y: inner.row(covariates, y))(y), weights
+
+
+_nodes = staged(_row_nodes)
+_many_nodes = staged(lambda inner, rows: jax.vmap(functools.partial(_row_nodes, inner))(rows))
+
+
+def _nodes_given(inner: _GivenCovariates, covariates: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
+    parts = []
+    for first in range(0, len(weights), _CHUNK):
+        index = np.arange(first, first + _CHUNK)
+        rows, shares = _many_nodes(
+            inner, jax.tree.map(functools.partial(np.take, indices=index, axis=0, mode="clip"), covariates)
+        )
+        outer = np.where(index < len(weights), weights.take(index, mode="clip"), 0.0)
+        parts.append(present(rows, np.asarray(shares) * outer[:, None]))
+    return joined(parts)
+
+
+class Independent(Law):
+    """Independent `laws`, of one number each, and `constants`, laid out as the columns in `plan`.
+
+    The plan gives each column's name and the position of its number among the laws and then the constants, or
+    for a vector several positions. With `spread`, expectations are means over those quasi-random rows.
+    """
+
+    laws: tuple[Law, ...]
+    constants: tuple[Any, ...]
+    plan: tuple[tuple[Any, int | tuple[int, ...]], ...] = eqx.field(static=True)
+    spread: Points | None = None
+
+    def assemble(self, values: Any, shape: tuple[int, ...] = ()) -> Any:
+        values = [*values, *(jnp.broadcast_to(c, (*shape, *np.shape(c))) for c in self.constants)]
+        return {
+            name: values[place] if isinstance(place, int) else jnp.stack([values[i].astype(float) for i in place], -1)
+            for name, place in self.plan
+        }
+
+    @property
+    def row(self) -> Any:
+        return jax.eval_shape(self.assemble, [law.row for law in self.laws])
+
+    @property
+    def exact(self) -> bool:
+        return self.spread is None and all(law.exact for law in self.laws)
+
+    def _outermost(self, request: Request) -> Request:
+        rest = _Rest(self, (), request)
+        return dataclasses.replace(request, g=rest) if len(self.laws) == 1 else with_integrand(request, rest)
+
+    def integral(self, request: Request) -> Integral:
+        return self.laws[0].integral(self._outermost(request)) if self.spread is None else self.spread.integral(request)
+
+    def nodes(self, request: Request) -> tuple[Any, np.ndarray]:
+        if self.spread is not None:
+            return self.spread.nodes(request)
+        # All laws but the first are finite, so their nodes do not depend on the integrand.
+        plain = [law.rows()[:2] for law in self.laws[1:]]
+        factors = [self.laws[0].nodes(self._outermost(request)), *plain]
+        grid = np.indices([len(weights) for _, weights in factors]).reshape(len(factors), -1)
+        weights = np.prod([w[index] for (_, w), index in zip(factors, grid, strict=True)], 0)
+        return present(self.assemble([x[i] for (x, _), i in zip(factors, grid, strict=True)], weights.shape), weights)
+
+    def draw(self, key: Array, n: int) -> Any:
+        keys = jax.random.split(key, len(self.laws))
+        return self.assemble([law.draw(key, n) for law, key in zip(self.laws, keys, strict=True)], (n,))
+
+
+class _Rest(RowFunction):
+    """Given the `known` values of the first laws and that of the next, the integral over the others."""
+
+    law: Independent
+    known: tuple[Any, ...]
+    request: Request
+
+    def __call__(self, row: Any) -> Any:
+        known, laws = (*self.known, row), self.law.laws
+        if len(known) == len(laws):
+            return self.request(self.law.assemble(known))
+        rest = _Rest(self.law, known, self.request)
+        last = len(known) + 1 == len(laws)
+        return laws[len(known)].integral(
+            dataclasses.replace(self.request, g=rest, nested=self.request.nested or not last)
+        )
+
+
+def _is_finite(law: Law) -> bool:
+    return isinstance(law, Points) or (isinstance(law, ModelLaw) and law.exact and law.density.kind is Finite)  # type: ignore[union-attr]
+
+
+def _spread(law: Independent) -> Points:
+    """Scrambled Sobol' points where every law has quantiles, and otherwise a plain sample."""
+    from scipy.stats import qmc
+
+    count = _SOBOL_POINTS * _SOBOL_GROUPS
+    engines = [qmc.Sobol(len(law.laws), bits=52, seed=group) for group in range(_SOBOL_GROUPS)]
+    u = np.stack([engine.random(_SOBOL_POINTS) for engine in engines], 1).reshape(count, -1)
+    columns = [
+        one.quantile(u[:, i]).astype(one.row.dtype)
+        if isinstance(one, ModelLaw) and one.exact
+        else one.draw(jax.random.key(i), count)
+        for i, one in enumerate(law.laws)
+    ]
+    return Points(law.assemble(columns, (count,)), _SOBOL_GROUPS)
+
+
+def _independent(columns: Mapping[Any, Any]) -> Independent:
+    items = [item for value in columns.values() for item in (value if isinstance(value, list | tuple) else [value])]
+    for item in items:
+        if isinstance(item, Law) and getattr(item.row, "shape", None) is None:
+            raise ValueError(f"The law of a covariate must be that of a number or a vector, not of rows {item.row}.")
+    # The one law that needs adaptive quadrature comes first, then the finite ones, then the constants.
+    ranks = [int(_is_finite(item)) if isinstance(item, Law) else 2 for item in items]
+    order = np.argsort(ranks, kind="stable")
+    places = iter(np.argsort(order).tolist())
+    plan = tuple(
+        (name, tuple(next(places) for _ in value) if isinstance(value, list | tuple) else next(places))
+        for name, value in columns.items()
+    )
+    laws = tuple(items[i] for i in order if ranks[i] < 2)
+    law = Independent(laws, tuple(jnp.asarray(items[i], float) for i in order if ranks[i] == 2), plan)
+    return law if ranks.count(0) <= 1 and len(laws) <= 4 else dataclasses.replace(law, spread=_spread(law))
+
+
+def as_law(source: Any) -> Law:
+    """A law, a dict of independent laws, or the rows of a data set."""
+    if isinstance(source, Law):
+        return source
+    if isinstance(source, Mapping):
+        values = [value if isinstance(value, list | tuple) else [value] for value in source.values()]
+        if any(isinstance(item, Law) for items in values for item in items[:64]):
+            return _independent(source)
+    return points(source)
+
+
+def table_of(law: Law) -> Table:
+    """A table of one made-up row with the columns of the law's rows."""
+    paths, treedef = jax.tree.flatten_with_path(law.row)
+    names = [".".join(map(str, path_keys(path))) or "data" for path, _ in paths]
+    return Table(treedef, tuple(placeholder(n, 1, s.shape, s.dtype) for n, (_, s) in zip(names, paths, strict=True)))
+
+
+def _order(model: "Model", covariates: Table | None, whole: Table) -> tuple[int, ...]:
+    if model.response is None:
+        return tuple(range(len(whole.columns)))
+    known = [] if covariates is None else list(covariates.columns)
+    drawn = [whole.position(name) for name in response_names(model)]
+    return tuple(len(known) + drawn.index(i) if i in drawn else known.index(c) for i, c in enumerate(whole.columns))
+
+
+def _parts(model: "Model", layout: Layout, table: Table | None) -> tuple[Table, Density | None, Sampler | None]:
+    sampler = None if model.sample is None else make_sampler(model, layout, table, jax.random.key(0))
+    whole = table_with_response(model, table) if sampler is None else drawn_table(model, sampler, table)
+    integrable = sampler is None or needs_no_sampling(model, sampler)
+    return whole, make_density(model, layout, whole, "A law") if integrable else None, sampler
+
+
+def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
+    if covariates is not None and model.response is None:
+        raise ValueError("Only a model with a `response` has covariates.")
+    flat, layout = flat_parameters(model, theta)
+    given = None if covariates is None else as_law(covariates)
+    table = None if given is None else table_of(given)
+    whole, density, sampler = _parts(model, layout, table)
+    program, captured = prepare(model, layout, whole)
+    shapes = [jax.ShapeDtypeStruct(column.shape[1:], column.exact_dtype) for column in whole.columns]
+    if density is not None:
+        shapes[density.response] = jax.ShapeDtypeStruct(shapes[density.response].shape, density.dtype)
+    structure = whole.treedef, _order(model, table, whole), tuple(shapes)
+    law = ModelLaw(Origin(model), program, *structure, flat, captured, given, density, sampler)
+    if density is not None:
+        return law
+    # Each group of draws goes through a design the same number of times.
+    period = given.n if isinstance(given, Points) else 1
+    groups = int(np.clip(_DRAWS // period, 4, _GROUPS))
+    each = period * max(1, _DRAWS // (groups * period))
+    interleave = lambda column: column.reshape(groups, each, *column.shape[1:]).swapaxes(0, 1).reshape(column.shape)
+    return dataclasses.replace(
+        law, drawn=Points(jax.tree.map(interleave, law.draw(jax.random.key(0), groups * each)), groups)
+    )

@@ -1,0 +1,92 @@
+"""A model's own `sample` function, traced once."""
+
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.closure import Closure, close
+from .._numerics.data import Table
+from .._numerics.layout import Layout, not_found
+from .._numerics.precision import require_float64
+from .density import takes_more_than
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+def response_names(model: "Model") -> tuple[Any, ...]:
+    return model.response if isinstance(model.response, tuple) else (model.response,)
+
+
+class Sampler(eqx.Module):
+    """Maps (key, flat θ, given) to an observation, or with `response` to a tuple of the responses.
+
+    `given` are one row's values of the columns in `reads`, which holds their positions and dtypes.
+    """
+
+    closure: Closure
+    reads: tuple[tuple[int, np.dtype], ...] = eqx.field(static=True)
+
+    def read(self, table: Table | None) -> tuple[Any, ...]:
+        return () if table is None else tuple(table.columns[position].read(dtype) for position, dtype in self.reads)
+
+    def __call__(self, key: Array, theta: Array, given: Any) -> Any:
+        values = dict(zip([position for position, _ in self.reads], given, strict=True))
+        avals = [var.aval for var in self.closure.jaxpr.invars[2:]]
+        return self.closure(key, theta, [values.get(i, np.zeros(a.shape, a.dtype)) for i, a in enumerate(avals)])
+
+
+def _widened(value: Any) -> Array:
+    value = jnp.asarray(value)
+    return value.astype({"f": np.float64, "i": np.int64, "u": np.int64}.get(value.dtype.kind, value.dtype))
+
+
+def _by_response(names: tuple[Any, ...], drawn: Any) -> tuple[Any, ...]:
+    if isinstance(drawn, dict) and all(name in drawn for name in names):
+        return tuple(drawn[name] for name in names)
+    if len(names) == 1 and not isinstance(drawn, dict):
+        return (drawn,)
+    if isinstance(drawn, dict) or np.ndim(drawn if hasattr(drawn, "shape") else [0]) == 0 or len(drawn) != len(names):
+        raise ValueError(f"`sample` must return the responses {names}, in that order or as a dict.")
+    return tuple(drawn)
+
+
+def make_sampler(model: "Model", layout: Layout, table: Table | None, key: Array) -> Sampler:
+    """`table` holds the covariates, if there are any."""
+    require_float64()
+    sample, names = model.sample, None if model.response is None else response_names(model)
+    columns, treedef = ((), jax.tree.structure({})) if table is None else (table.columns, table.treedef)
+    assert sample is not None
+
+    def draw(key: Array, theta: Array, row: list[Array]) -> Any:
+        rest = [treedef.unflatten(row)] * (names is not None and takes_more_than(sample, 2))
+        drawn = sample(key, layout.unravel(theta), *rest)
+        return jax.tree.map(_widened, drawn) if names is None else tuple(map(_widened, _by_response(names, drawn)))
+
+    def traced(dtypes: list[Any]) -> Sampler:
+        row = [jax.ShapeDtypeStruct(column.shape[1:], dtype) for column, dtype in zip(columns, dtypes, strict=True)]
+        theta = jax.ShapeDtypeStruct((layout.size,), np.float64)
+        closure = close(draw, key, theta, row, source=(sample, names), key=(layout, treedef))
+        return Sampler(closure, tuple((i, np.dtype(dtypes[i])) for i, used in enumerate(closure.used[2:]) if used))
+
+    try:
+        return traced([np.float64] * len(columns))
+    except KeyError as error:
+        known = [*layout.names, *(column.name for column in columns)]
+        raise ValueError(f"In `sample`: {not_found(error.args[0], known, 'parameter or column')}") from error
+    except (TypeError, IndexError):
+        # A column that serves as an index must stay a whole number.
+        return traced([column.exact_dtype for column in columns])
+
+
+def as_key(key: Any) -> Array:
+    dtype = getattr(key, "dtype", None)
+    if dtype == np.uint32 and np.shape(key) == (2,):
+        return jax.random.wrap_key_data(key)
+    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.shape:
+        raise TypeError(f"`key` must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+    return key
