@@ -14,7 +14,7 @@ from ._covariance.cluster import Cluster
 from ._covariance.hac import HAC
 from ._fitting.estimate import Estimate
 from ._fitting.fit import fit
-from ._fitting.information import observed_information, scores
+from ._fitting.information import expected_information, observed_information, scores
 from ._fitting.one_step import one_step
 from ._fitting.result import Fit
 from ._fitting.weights import Frequency, Sampling
@@ -26,7 +26,7 @@ from ._solving.status import FitWarning, Status
 
 __version__ = "0.1.0.dev0"
 
-_SUBPACKAGES = ("bayes", "decision", "highdim", "models", "plot", "special", "theory")
+_SUBPACKAGES = ("bayes", "decision", "highdim", "models", "plot", "random", "special", "theory")
 
 
 def __getattr__(name: str) -> Any:

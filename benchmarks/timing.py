@@ -31,9 +31,9 @@ def seconds_per_replicate(run, budget):
     reps, spent = 8, 0.0
     run(reps)
     while spent < budget / 8:
-        began = time.perf_counter()
+        # Untimed, because a longer run may compile a larger block.
         reps = run(4 * reps)
-        spent = time.perf_counter() - began
+        spent = best_seconds(lambda reps=reps: run(reps), 1)
     reps = run(max(int(reps * budget / spent), 8))
     return best_seconds(lambda: run(reps)) / reps
 

@@ -16,12 +16,15 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import SingleDeviceSharding
 
 from .._numerics import lanes, tuning
+from .._numerics.rewriting import for_device
 
 # Elements in the largest array of a block. A pass keeps about ten such arrays, which a core's cache must hold.
 _CPU_BLOCK_ELEMENTS = 2**14
-_GPU_BLOCK_ELEMENTS = 2**25
+# A GPU wants the largest blocks that leave room for two threads' worth of such arrays.
+_GPU_BYTES_PER_ELEMENT = 1024
 _BLOCKS_PER_CALL = 64
 # The share of a block that is set aside rather than waited for.
 _STRAGGLERS = 0.07
@@ -74,11 +77,11 @@ def _split(fn: Callable[..., Any], shared: Sequence[Any]) -> _Split:
 class _Stage:
     """One version of the replicate, compiled for blocks of one size on one device."""
 
-    def __init__(self, split: _Split, device: Any, block: int, shared: Sequence[Any]) -> None:
+    def __init__(self, split: _Split, device: Any, block: int, shared: Sequence[Any], hasty: bool) -> None:
         self.block, self.width, self._device = block, split.width, device
         self._slots = _BLOCKS_PER_CALL if device.platform == "cpu" else 1
         self._constants = jax.device_put(split.constants, device)
-        once = tuning.for_device(split.once, device)
+        once = for_device(split.once, device)
         self._once = tuning.compile_tuned(
             lambda *args: jax.core.eval_jaxpr(once, (), *args), [*self._constants, *shared], device, threaded=True
         )
@@ -89,33 +92,36 @@ class _Stage:
 
         numbers = np.zeros((self._slots, block), np.uint32)
         batched = jax.make_jaxpr(of_block)(numbers[0], np.float64(0), *handed)
-        body = tuning.for_device(batched.jaxpr, device)
+        body = for_device(batched.jaxpr, device)
 
-        def of_blocks(count: Array, numbers: Array, *args: Any) -> Array:
-            def fill(i: Array, rows: Array) -> Array:
-                values, unfinished = jax.core.eval_jaxpr(body, batched.consts, numbers[i], *args)
-                return rows.at[i].set(jnp.column_stack([values, unfinished]))
+        def of_blocks(count: Array, numbers: Array, *args: Any) -> Any:
+            def fill(i: Array, results: Any) -> Any:
+                block = jax.core.eval_jaxpr(body, batched.consts, numbers[i], *args)
+                return [result.at[i].set(part) for result, part in zip(results, block, strict=True)]
 
-            rows = jnp.zeros((*numbers.shape, split.width + 1))
-            return fill(jnp.array(0), rows) if self._slots == 1 else lax.fori_loop(0, count, fill, rows)
+            results = [jnp.zeros((*numbers.shape, split.width)), jnp.zeros(numbers.shape, bool)]
+            return fill(jnp.array(0), results) if self._slots == 1 else lax.fori_loop(0, count, fill, results)
 
         args = np.int32(0), numbers, np.float64(0), *handed
-        self._blocks = tuning.compile_tuned(of_blocks, args, device, threaded=False)
+        self._blocks = tuning.compile_tuned(of_blocks, args, device, threaded=False, hasty=hasty)
 
     def prepare(self, shared: Sequence[Any]) -> list[Array]:
         return list(self._once(*self._constants, *shared))
 
     def run(self, numbers: np.ndarray, stragglers: float, handed: list[Array]) -> tuple[np.ndarray, np.ndarray]:
         """Rows of results, and which of them are unfinished."""
-        capacity, parts = self._slots * self.block, []
+        capacity = self._slots * self.block
+        rows, unfinished = np.empty((len(numbers), self.width)), np.empty(len(numbers), bool)
         for first in range(0, len(numbers), capacity):
             some = numbers[first : first + capacity]
-            count = np.int32(-(-len(some) // self.block))
             padded = np.resize(some, (self._slots, self.block))
-            rows = np.asarray(self._blocks(count, padded, np.float64(stragglers), *handed))
-            parts.append(rows.reshape(capacity, -1)[: len(some)])
-        rows = np.concatenate(parts)
-        return rows[:, :-1], rows[:, -1] > 0
+            results = self._blocks(np.int32(-(-len(some) // self.block)), padded, np.float64(stragglers), *handed)
+            if self._device.platform == "gpu":
+                # Page-locked memory is reused, and is filled several times faster than fresh pages are.
+                results = jax.device_put(results, SingleDeviceSharding(self._device, memory_kind="pinned_host"))
+            for whole, part in zip((rows, unfinished), results, strict=True):
+                whole[first : first + capacity] = np.asarray(part).reshape(capacity, *whole.shape[1:])[: len(some)]
+        return rows, unfinished
 
 
 def _power_of_two_below(x: float) -> int:
@@ -141,11 +147,14 @@ class Engine:
             # Below a few lanes, the cost of starting each small operation dominates.
             fitting = max(_CPU_BLOCK_ELEMENTS / largest, min(16, 16 * _CPU_BLOCK_ELEMENTS / largest))
             return min(_power_of_two_below(1.5 * fitting), 256)
-        return min(_power_of_two_below(_GPU_BLOCK_ELEMENTS / largest), 2**18, max(2 * _power_of_two_below(reps), 1024))
+        memory = (device.memory_stats() or {}).get("bytes_limit", 2**33)
+        full = min(_power_of_two_below(memory / _GPU_BYTES_PER_ELEMENT / largest), 2**18)
+        # Few sizes, so that a pilot study and the real one seldom compile twice.
+        return full if reps >= full // 4 else max(full // 16, 1)
 
     def chunk_size(self, device: Any, block: int) -> int:
         """How many replicates are worth handing to a worker at once."""
-        return block * (_BLOCKS_PER_CALL if device.platform == "cpu" else 16)
+        return block * (_BLOCKS_PER_CALL if device.platform == "cpu" else 2)
 
     def _stage(self, long: bool, device: Any, block: int, shared: Sequence[Any]) -> _Stage:
         key = long, device, block
@@ -154,29 +163,29 @@ class Engine:
                 if long and self._long is None:
                     self._long = _split(lambda r, _, *args: (self._replicate(r, *args), jnp.array(False)), shared)
                 if key not in self._stages:
-                    self._stages[key] = _Stage(
-                        self._long if long and self._long else self._short, device, block, shared
-                    )
+                    split = self._long if long and self._long else self._short
+                    self._stages[key] = _Stage(split, device, block, shared, hasty=long)
         return self._stages[key]
 
     def runner(self, shared: Sequence[Any], device: Any, block: int) -> Callable[[range], np.ndarray]:
         """A thread-safe function from a range of replicate numbers to their rows."""
-        small = max(block // 8, 1) if device.platform == "cpu" else max(block // 64, min(block, 64))
-        tiers = [(False, block, _STRAGGLERS), (False, block, 0.0), (True, small, 0.0)]
+        on_cpu = device.platform == "cpu"
+        retries = [(False, block if on_cpu else max(block // 16, 1)), (True, max(block // (8 if on_cpu else 64), 1))]
         first = self._stage(False, device, block, shared)
         handed = {first: first.prepare(shared)}
 
         def run(numbers: range) -> np.ndarray:
             every = np.arange(numbers.start, numbers.stop, dtype=np.uint32)
-            rows, waiting = np.empty((len(every), first.width)), np.arange(len(every))
-            for long, size, stragglers in tiers:
+            rows, unfinished = first.run(every, _STRAGGLERS, handed[first])
+            waiting = np.flatnonzero(unfinished)
+            for long, size in retries:
+                if not len(waiting):
+                    break
                 stage = self._stage(long, device, size, shared)
                 if stage not in handed:
                     handed[stage] = stage.prepare(shared)
-                rows[waiting], unfinished = stage.run(every[waiting], stragglers, handed[stage])
+                rows[waiting], unfinished = stage.run(every[waiting], 0.0, handed[stage])
                 waiting = waiting[unfinished]
-                if not len(waiting):
-                    break
             return rows
 
         return run

@@ -84,6 +84,34 @@ def tan(x: Array) -> Array:
     return _unless(jnp.abs(x) > 1e5, reduced, lambda: lax.tan(x))
 
 
+# A least-squares rational fit of erf⁻¹(x)/x in √(4 − log(1 − x²)) − 2, good to 2e-15 on all of (−1, 1).
+_ERF_INV = np.array(
+    [
+        (0.886226925452758, 1.0),
+        (-0.01138278877196802, -1.060041652910324),
+        (0.9543151409463045, 1.7165903679872863),
+        (0.17595437248498227, -1.036139666553108),
+        (0.4281983555914504, 0.8430681812584382),
+        (0.1262429178804285, -0.28730622893303637),
+        (0.11665860008139457, 0.15173288826773385),
+        (0.03714845385221043, -0.020998254867478548),
+        (0.02095242194854352, 0.010783177639927404),
+        (0.006384352852046378, 0.0011488479966709417),
+        (0.0026099376252445676, 0.0003959640615754255),
+        (0.000688262836672172, 0.00021695926302228195),
+        (0.0002069885166755704, 5.7404031737774955e-06),
+        (3.561971205833505e-05, 1.626532414520972e-05),
+        (1.6371174047133208e-05, 1.9685562980118413e-09),
+    ]
+).T.tolist()
+
+
+def erf_inv(x: Array) -> Array:
+    t = jnp.sqrt(4 - log((1 - x) * (1 + x))) - 2
+    inside = jnp.abs(x) != 1
+    return x * jnp.where(inside, polynomial(_ERF_INV[0], t), 1.0) / jnp.where(inside, polynomial(_ERF_INV[1], t), 0.0)
+
+
 def _shifted(x: Array) -> tuple[Array, Array, Array, Array]:
     """x moved up into Stirling's range, with p = x(x+1)…, the product stepped over, and p′ and p″."""
     low = x < _STIRLING_FROM

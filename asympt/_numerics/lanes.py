@@ -75,6 +75,11 @@ def attempting() -> bool:
     return _current_attempt() is not None
 
 
+def within_attempt() -> bool:
+    """Whether an `attempt` is under way at any depth of transformation."""
+    return _ATTEMPT.get() is not None
+
+
 def straggler_share() -> Array | float:
     current = _current_attempt()
     return 0.0 if current is None else current.stragglers

@@ -114,6 +114,8 @@ _ELEMENTWISE = frozenset(
     | {"div", "rem", "pow", "sqrt", "rsqrt", "cbrt", "exp2", "expm1", "log2", "logistic", "one_minus_square"}
     | {"floor", "ceil", "round", "is_finite", "nextafter", "xor", "erf", "erfc", "erf_inv", "bessel_i0e", "bessel_i1e"}
     | {"lgamma", "digamma", "polygamma", "zeta", "igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta"}
+    | {"sinpi", "cospi", "tanpi", "exp2m1", "log2p1", "fma", "fmuladd", "polynomial", "reduce_precision"}
+    | {"shift_left", "shift_right_arithmetic", "shift_right_logical"}
 )
 
 
@@ -210,7 +212,8 @@ class Scalariser:
             "convert_element_type": lambda x: graph.convert(x, dtype),
             "select_n": self._select,
         }
-        if name in rules or name not in _ELEMENTWISE:
+        same_width = name == "bitcast_convert_type" and eqn.invars[0].aval.dtype.itemsize == dtype.itemsize
+        if name in rules or not (name in _ELEMENTWISE or same_width):
             return rules.get(name)
         key = name, str(eqn.params), tuple(v.aval.dtype for v in eqn.invars)
         operation = self._operations.setdefault(key, Operation(self, eqn, elementwise=True))

@@ -10,6 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from . import lanes, tuning
 from .fingerprint import Cache
+from .rewriting import for_device
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,7 +49,7 @@ _call_jitted = jax.jit(_call, static_argnums=(0, 1))
 
 def _compile(fn: Callable[..., Any], arrays: list[Any], device: Any) -> Callable[..., Any]:
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
-    jaxpr, treedef = tuning.for_device(closed.jaxpr, device), jax.tree.structure(shapes)
+    jaxpr, treedef = for_device(closed.jaxpr, device), jax.tree.structure(shapes)
     # Passed as arguments, constants are neither copied into the program nor folded at compile time.
     constants = [jax.device_put(c, device) for c in closed.consts]
     threaded = any(np.size(a) >= _THREADED_FROM for a in [*arrays, *constants])

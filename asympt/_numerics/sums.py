@@ -4,6 +4,7 @@ Rows lie along the last axis. Derivatives are taken with respect to the predicto
 time, and a predictor's design X turns them into Xᵀw and XᵀWX.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -24,11 +25,12 @@ T = TypeVar("T")
 _CHUNK_ELEMENTS = 2**19
 # The most products of two design columns that are tabulated for reuse.
 _PACKED_ELEMENTS = 2**18
+_NARROW = 24
 
 
 def chunk_length(columns: Sequence[Array], extra_width: int = 0) -> int:
     width = 8 + extra_width + sum(math.prod(column.shape[1:]) for column in columns)
-    return max(2048, _CHUNK_ELEMENTS // width)
+    return max(min(2048, 8 * _CHUNK_ELEMENTS // width), _CHUNK_ELEMENTS // width, 1)
 
 
 def sum_chunks(
@@ -59,6 +61,11 @@ def weigh(values: Array, weights: Array | None) -> Array:
     return jnp.where(weights != 0, values * weights, 0.0)
 
 
+def stored(arrays: T) -> T:
+    """`arrays`, computed once. XLA would otherwise copy their computation into each loop that reads them."""
+    return jax.tree.map(lax.optimization_barrier, arrays)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _contract(matrix: Array, vector: Array, axis: int) -> Array:
     """Contracts `axis` of `matrix` with `vector`, in the way that suits how the two are batched."""
@@ -69,11 +76,11 @@ def _contract(matrix: Array, vector: Array, axis: int) -> Array:
     def in_loop(matrix: Array, vector: Array) -> Array:
         if axis == 0:
             return functools.reduce(jnp.add, [row * weight for row, weight in zip(matrix, vector, strict=True)])
-        return jnp.sum(matrix * vector[None, :], 1)
+        return jnp.sum(matrix * stored(vector)[None, :], 1)
 
     def batched(axis_size: int, in_batched: list[bool], matrix: Array, vector: Array) -> tuple[Array, bool]:
         # A shared matrix makes one matrix product of the whole batch; a stack of thin ones is slow as products.
-        thin = in_batched[0] and (axis == 1 or matrix.shape[1] <= 32)
+        thin = in_batched[0] and (axis == 1 or matrix.shape[1] <= _NARROW)
         axes = [0 if flag else None for flag in in_batched]
         return jax.vmap(in_loop if thin else product, axes)(matrix, vector), True
 
@@ -107,19 +114,26 @@ class Rows:
         self._known = dict(
             zip(
                 self._varying + self._shared,
-                per_row(lambda inputs: evaluate(self._varying, {}, formula.loader(inputs)))
+                stored(per_row(lambda inputs: evaluate(self._varying, {}, formula.loader(inputs))))
                 + evaluate(self._shared, {}, formula.loader((captured, ()))),
                 strict=True,
             )
         )
         designs = {p.coefficients: p for p in formula.predictors if not p.is_parameter}
         made = {key: per_row(functools.partial(formula.design, p), 1) for key, p in designs.items()}
+        # The reshape makes XLA lay a narrow design out with its rows adjacent, instead of only relabelling axes.
+        made = {key: stored(x.ravel()).reshape(x.shape) if len(x) <= _NARROW else x for key, x in made.items()}
         self._designs = [None if p.is_parameter else made[p.coefficients] for p in formula.predictors]
         self._packed = {
-            id(x): jnp.concatenate([x[: j + 1] * x[j : j + 1] for j in range(len(x))])
+            id(x): stored(jnp.concatenate([x[: j + 1] * x[j : j + 1] for j in range(len(x))]))
             for x in made.values()
-            if len(x) <= 24 and x.size * (len(x) + 1) // 2 <= _PACKED_ELEMENTS
+            if len(x) <= _NARROW and x.size * (len(x) + 1) // 2 <= _PACKED_ELEMENTS
         }
+
+    def weighted(self, weights: Array | None) -> "Rows":
+        rows = copy.copy(self)
+        rows.weights = weights
+        return rows
 
     def values(self, theta: Array, nodes: Sequence[Node]) -> dict[Node, Array]:
         """Each node's value in every row."""
@@ -197,6 +211,7 @@ def _gather_sum(parts: list[Array], places: list[tuple[np.ndarray, np.ndarray]],
     It is written with gathers, because a batched scatter is slow.
     """
     joined = jnp.concatenate([*parts, jnp.zeros(1)])
+    joined = stored(joined)
     blank = len(joined) - 1
     layers = [np.full(size, blank)]
     for cells, sources in places:

@@ -14,6 +14,7 @@ from .formula import Formula
 from .graph import FLOAT, ROW, THETA, Graph, Node, evaluate, upstream
 
 _TRIALS = 384
+_SHORT_FUNCTION = 12
 _INEQUALITIES = ("lt", "le", "gt", "ge")
 
 
@@ -46,6 +47,8 @@ def gap_of(graph: Graph, node: Node) -> Node:
 
 def _can_vanish(gap: Node) -> bool:
     """Whether θ can take `gap` through zero, which it cannot do to y/σ."""
+    if gap.op == "add" and any(arg.op == "constant" and not np.isfinite(arg.detail) for arg in gap.args):
+        return False
     if gap.op == "mul":
         return any(_can_vanish(arg) for arg in gap.args)
     return bool(gap.reads & THETA) and gap.op not in ("reciprocal", "exp")
@@ -53,7 +56,17 @@ def _can_vanish(gap: Node) -> bool:
 
 def _candidates(formula: Formula, outputs: Sequence[Node]) -> list[Node]:
     stops = set(formula.variables)
-    reached = upstream(outputs, lambda n: () if n in stops or n.op == "stop_gradient" else n.args)
+
+    def enter(node: Node) -> Sequence[Node]:
+        if node in stops or node.op == "stop_gradient":
+            return ()
+        if node.op == "custom":
+            # A long function with a derivative rule of its own is a special function, pieced together smoothly.
+            inside = upstream(node.args[:1], lambda n: () if n in node.args[1:] else n.args)
+            return node.args if len(inside) <= _SHORT_FUNCTION else node.args[1:]
+        return node.args
+
+    reached = upstream(outputs, enter)
     return [node for node in reached if node.reads & THETA and node.args and node.args[0].dtype == FLOAT]
 
 
@@ -133,7 +146,11 @@ def find_switches(formula: Formula, maximand: Sequence[Node], scores: Sequence[N
                         and np.all((left == -right) & (right == right[0]) & (right != 0))
                     ):
                         members.append((other, int(right[0])))
-                kind = _classify([trials.values([*maximand, *scores], p)[:, found] for p in points], len(maximand))
+                # What could not be measured is taken for a kink in the rows: if it is none, that costs only time.
+                unknown = Break.KINK if gap.reads & ROW else None
+                kind = _classify(
+                    [trials.values([*maximand, *scores], p)[:, found] for p in points], len(maximand), unknown
+                )
             for member, _ in members:
                 del waiting[member]
             if kind is not None and (gap.reads & ROW or kind is Break.KINK):
@@ -141,13 +158,12 @@ def find_switches(formula: Formula, maximand: Sequence[Node], scores: Sequence[N
     return switches
 
 
-def _classify(values: list[np.ndarray], maximands: int) -> Break | None:
+def _classify(values: list[np.ndarray], maximands: int, unknown: Break | None) -> Break | None:
     left, right = (np.all(np.isfinite(v[: maximands or None]), 0) for v in values[1:3])
     if maximands and np.any(left != right):
         return Break.WALL
     if not np.any(left & right):
-        # Nothing could be measured. Treating a smooth point as a kink costs only time.
-        return Break.KINK
+        return unknown
     values = [v[:, left & right] for v in values]
     if np.any(_jumps([v[:maximands] for v in values])):
         return Break.JUMP

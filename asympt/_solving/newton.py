@@ -4,6 +4,7 @@ It accepts a point only where the step has vanished and the curvature is definit
 the same as at the point before. Separated data, ridges, boundaries and kinks fail one of those.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -14,11 +15,12 @@ from jax import Array, lax
 from .._numerics import lanes
 from .._numerics.linalg import diagonal, irregular, matmul, positive_inverse, sandwich, with_identity
 from .._numerics.precision import EPS
-from .objective import Sums
+from .objective import Passes, Sums
 from .solution import Solution, Task, interior_solution
 from .status import Status
 
 _MAX_PASSES = 40
+_SUBSAMPLE = 8192
 # On the squared length of the step in standard errors. The step is then taken too, which squares it again.
 _TOLERANCE = 1e-17
 _MAX_INFLATION = 1e7
@@ -114,10 +116,10 @@ def _in_box(task: Task, z: Array) -> Array:
     return u if task.free is None else jnp.where(task.free, u, task.start)
 
 
-def _iterate(task: Task, active: Array, tolerance: Array | None) -> _State:
+def _iterate(task: Task, sums_at: Passes, active: Array, tolerance: Array | None) -> _State:
     """With a `tolerance`, stops as soon as the step is within it, and proves nothing about the point."""
     objective, chart, program = task.objective, task.chart, task.objective.program
-    sums_at, count = objective.passes(), objective.count
+    count = objective.count
     largest_scale = objective.mass / count if program.is_likelihood else np.inf
     near = 1.0 if tolerance is None else tolerance
     stragglers = lanes.straggler_share()
@@ -179,14 +181,27 @@ def _iterate(task: Task, active: Array, tolerance: Array | None) -> _State:
 
 def approach(task: Task, tolerance: Array, active: Array) -> Array:
     """A point near the solution, or else the best that was found."""
-    end = _iterate(task, active, tolerance)
+    end = _iterate(task, task.objective.passes(), active, tolerance)
     return _in_box(task, end.best.z + jnp.where(end.settled, end.best.step, 0.0))
+
+
+def _warmed_up(task: Task, active: Array) -> Task:
+    """For a large sample, the task started from the solution on a small part of it, if that has one."""
+    objective = task.objective
+    stride = min(objective.length // max(_SUBSAMPLE, 40 * task.chart.size), 31) | 1
+    if objective.program.whole_sample or stride < 7:
+        return task
+    columns, weights = jax.tree.map(lambda rows: rows[::stride], (objective.columns, objective.weights))
+    part = task._replace(objective=dataclasses.replace(objective, columns=columns, weights=weights))
+    end = _iterate(part, part.objective.passes(), active, None)
+    return task._replace(start=jnp.where(end.settled, _in_box(task, end.best.z), task.start))
 
 
 def newton(task: Task, active: Array) -> tuple[Solution, Array]:
     """The best point found, and whether it is settled as a regular solution."""
     objective, chart, program = task.objective, task.chart, task.objective.program
-    end = _iterate(task, active, None)
+    passes = objective.passes()
+    end = _iterate(_warmed_up(task, active), passes, active, None)
     best, settled = end.best, end.settled
     u = _in_box(task, best.z + jnp.where(settled, best.step, 0.0))
     inverse, step = best.inverse, best.step
@@ -196,7 +211,7 @@ def newton(task: Task, active: Array) -> tuple[Solution, Array]:
         inverse = inverse * slope[None, :] if program.maximises else inverse
     inverse = to_natural(task, u, inverse)
     theta = chart.natural(u)
-    variance = sandwich(inverse, objective.meat(theta))
+    variance = sandwich(inverse, passes.meat(theta))
     if program.maximises and not program.is_likelihood:
         # A criterion has no scale of its own, so its step is measured against the sandwich.
         step = step if chart.is_identity else chart.jacobian(u) @ step

@@ -1,7 +1,7 @@
 """A program together with weighted rows: what the solver and the covariances work on."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._numerics.graph import Node
-from .._numerics.sums import Rows, chunk_length, sum_chunks, weigh
+from .._numerics.sums import Rows, chunk_length, stored, sum_chunks, weigh
 from .program import Program
 
 T = TypeVar("T")
@@ -112,46 +111,11 @@ class Objective(eqx.Module):
             chunk_length(self.columns, width),
         )
 
-    def passes(self) -> Callable[[Array], Sums]:
+    def passes(self) -> "Passes":
         """The function from θ to its `Sums`. Make it outside a loop: that is when the data are prepared."""
-        if self.program.formula is None:
-            return lambda theta: self.in_chunks(lambda part: part._array_sums(theta), self.program.layout.size)
-        if self.length <= chunk_length(self.columns):
-            return self._formula_pass()
-        return lambda theta: self.in_chunks(lambda part: part._formula_pass()(theta))
-
-    def _array_sums(self, theta: Array) -> Sums:
-        def score_and_more(theta: Array) -> tuple[Array, tuple[Array, Any, Any]]:
-            if self.program.maximises:
-                value, score = jax.value_and_grad(self.total)(theta)
-                return score, (score, value, None)
-            terms = self.terms(theta)
-            score = jnp.sum(weigh(terms, self.weights), 0)
-            return score, (score, None, jnp.sum(weigh(terms**2, self.meat_weights), 0))
-
-        slope, (score, value, spread) = jax.jacfwd(score_and_more, has_aux=True)(theta)
-        return Sums(score, -slope, value, spread)
-
-    def _rows(self, nodes: Sequence[Node], weights: Array | None) -> Rows:
-        assert self.program.formula is not None
-        return Rows(self.program.formula, nodes, self.captured, self.columns, weights)
-
-    def _formula_pass(self) -> Callable[[Array], Sums]:
-        found = self.program.derivatives
-        assert found is not None
-        nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.bends.values()]
-        rows = self._rows(nodes, self.weights)
-
-        def sums(theta: Array) -> Sums:
-            values = rows.values(theta, nodes)
-            slopes = jnp.stack([rows.vector(column, values) for column in zip(*found.slopes, strict=True)])
-            totals = jnp.stack([rows.total(values[term]) for term in found.terms])
-            if self.program.maximises:
-                return Sums(slopes[0], -rows.symmetric(found.bends, values), totals[0], None)
-            spread = [jnp.sum(weigh(values[term] ** 2, self.meat_weights)) for term in found.terms]
-            return Sums(totals, -slopes, None, jnp.stack(spread))
-
-        return sums
+        if self.program.formula is not None and self.length <= chunk_length(self.columns):
+            return _FormulaPasses(self)
+        return Passes(self)
 
     def gram(self, rows: Array) -> Array:
         """Σ rowᵢ·rowᵢᵀ, weighted as the variance of a weighted sum of independent rows is."""
@@ -160,14 +124,67 @@ class Objective(eqx.Module):
 
     def meat(self, theta: Array, through: Array | None = None) -> Array:
         """Σ ψψᵀ, or that of `through`·ψ, which stays accurate when ψ's entries are nearly collinear."""
-        formula, found = self.program.formula, self.program.derivatives
+        if through is None:
+            return self.passes().meat(theta)
+        return self.in_chunks(lambda part: part.gram(part.scores(theta) @ through.T))
 
-        def of_part(part: Objective) -> Array:
-            if formula is None or found is None or through is not None or not self.program.maximises:
-                return part.gram(part.scores(theta) if through is None else part.scores(theta) @ through.T)
-            pairs = {(a, b): formula.graph.mul(found.slopes[a][0], found.slopes[b][0]) for a, b in found.bends}
-            nodes = list(pairs.values())
-            sums = part._rows(nodes, part.meat_weights)
-            return sums.symmetric(pairs, sums.values(theta, nodes))
 
-        return self.in_chunks(of_part)
+class Passes:
+    """Passes over an objective's rows, a chunk at a time."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+
+    def __call__(self, theta: Array) -> Sums:
+        if self.objective.program.formula is None:
+            return self.objective.in_chunks(lambda part: _array_sums(part, theta), len(theta))
+        return self.objective.in_chunks(lambda part: _FormulaPasses(part)(theta))
+
+    def meat(self, theta: Array) -> Array:
+        if self.objective.program.formula is None:
+            return self.objective.in_chunks(lambda part: part.gram(part.scores(theta)), len(theta))
+        return self.objective.in_chunks(lambda part: _FormulaPasses(part).meat(theta))
+
+
+def _array_sums(objective: Objective, theta: Array) -> Sums:
+    def score_and_more(theta: Array) -> tuple[Array, tuple[Array, Any, Any]]:
+        if objective.program.maximises:
+            value, score = jax.value_and_grad(objective.total)(theta)
+            return score, (score, value, None)
+        terms = objective.terms(theta)
+        score = jnp.sum(weigh(terms, objective.weights), 0)
+        return score, (score, None, jnp.sum(weigh(terms**2, objective.meat_weights), 0))
+
+    slope, (score, value, spread) = jax.jacfwd(score_and_more, has_aux=True)(theta)
+    return Sums(score, -slope, value, spread)
+
+
+class _FormulaPasses(Passes):
+    """Passes over rows that are few enough to prepare all at once."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective)
+        formula, found = objective.program.formula, objective.program.derivatives
+        assert formula is not None and found is not None
+        self._found = found
+        self._nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.bends.values()]
+        self._products = {(a, b): formula.graph.mul(found.slopes[a][0], found.slopes[b][0]) for a, b in found.bends}
+        nodes = [*self._nodes, *self._products.values()]
+        self._rows = Rows(formula, nodes, objective.captured, objective.columns, objective.weights)
+
+    def __call__(self, theta: Array) -> Sums:
+        rows, found = self._rows, self._found
+        values = rows.values(theta, self._nodes)
+        slopes = jnp.stack([rows.vector(column, values) for column in zip(*found.slopes, strict=True)])
+        totals = jnp.stack([rows.total(values[term]) for term in found.terms])
+        if self.objective.program.maximises:
+            return Sums(slopes[0], -rows.symmetric(found.bends, values), totals[0], None)
+        spread = [rows.weighted(self.objective.meat_weights).total(values[term] ** 2) for term in found.terms]
+        return Sums(totals, -slopes, None, jnp.stack(spread))
+
+    def meat(self, theta: Array) -> Array:
+        rows, terms = self._rows.weighted(self.objective.meat_weights), self._found.terms
+        if self.objective.program.maximises:
+            return rows.symmetric(self._products, rows.values(theta, list(self._products.values())))
+        values = rows.values(theta, terms)
+        return self.objective.gram(stored(jnp.stack([values[term] for term in terms])).T)

@@ -1,12 +1,16 @@
 """The solver's entry point, and the derivative of its answer."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._numerics import lanes
-from .._numerics.linalg import irregular, with_identity
+from .._numerics.linalg import with_identity
+from .._numerics.staging import is_traced
+from .._numerics.sums import stored
 from .kernel_bread import kink_bread, measure_gaps
 from .landscape import landscape_at
 from .newton import linearise, newton, to_natural, value_of
@@ -14,6 +18,7 @@ from .nonsmooth import follow_quickly, follow_thoroughly, with_breaks
 from .objective import Sums
 from .search import search
 from .solution import Solution, Task
+from .special_values import across_special_values
 from .status import Status, first_status
 from .verdict import judge
 
@@ -28,6 +33,9 @@ def input_status(task: Task) -> Array:
 def solve(task: Task) -> Solution:
     """Solves `task`, and says in the status what was found. It never raises on account of the values."""
     fixed_task = lax.stop_gradient(task)
+    if is_traced(task.objective.columns):
+        columns = stored(fixed_task.objective.columns)
+        fixed_task = fixed_task._replace(objective=dataclasses.replace(fixed_task.objective, columns=columns))
     invalid = input_status(fixed_task)
     usable = invalid == int(Status.OK)
     program = task.objective.program
@@ -60,27 +68,8 @@ def sums_at(task: Task, theta: Array) -> Sums:
             return sums
         return sums._replace(bread=sums.bread + kink_bread(objective, theta, measure_gaps(objective, theta)))
 
-    if program.formula is None or not program.special_values:
-        return with_kinks(theta)
-    formula, special = program.formula, list(program.special_values)
-
-    def gaps(theta: Array) -> Array:
-        inputs = objective.captured, [column[0] for column in objective.columns]
-        return jnp.stack(formula.at(special, formula.predict(theta, inputs), inputs))
-
-    # A branch for one exact value gives the right function there but no derivative, so take it from both sides.
-    tied = gaps(theta) == 0
-    involved = jnp.any(tied[:, None] & (jax.jacfwd(gaps)(theta) != 0), 0)
-    direction = jnp.where(involved, 4e-3 * irregular(len(theta)), 0.0)
-
-    def from_both_sides() -> Sums:
-        around = lax.map(lambda step: with_kinks(theta + step * direction), np.array([-1.0, 1.0, -2.0, 2.0]))
-        return jax.tree.map(lambda x: jnp.tensordot(np.array([4, 4, -1, -1]) / 6, x, 1), around)
-
-    here = with_kinks(theta)
-    return lax.cond(
-        lanes.any_lane(jnp.any(tied)), lambda: lanes.choose(jnp.any(tied), from_both_sides(), here), lambda: here
-    )
+    first_row = objective.captured, [column[0] for column in objective.columns]
+    return across_special_values(program, first_row, theta, with_kinks)
 
 
 def failed(solution: Solution, status: Array) -> Solution:

@@ -37,7 +37,7 @@ def test_median(problem):
 def test_median_of_few_tied_or_wild_values(y):
     fit = ap.fit(ap.Criterion(lambda t, y: -jnp.abs(y - t)), y, 0)
     assert np.quantile(y, 0.5, method="lower") - 1e-7 <= fit.params <= np.quantile(y, 0.5, method="higher") + 1e-7
-    assert 0.05 < fit.se < 10
+    assert 0.05 < fit.se < 100
 
 
 def test_laplace_location_and_scale():

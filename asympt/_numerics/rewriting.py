@@ -1,0 +1,88 @@
+"""Rewrites a finished jaxpr into one that computes the same numbers faster on a given device."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.interpreters import mlir
+
+from . import elementary
+
+# Below this many elements a substitution costs more in compilation than it saves.
+_WORTH_SUBSTITUTING = 1024
+
+
+def _stand_in(name: str, implementation: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(f"asympt_{name}")
+    primitive.def_abstract_eval(lambda *avals, **_: max(avals, key=lambda aval: aval.ndim))
+    mlir.register_lowering(primitive, mlir.lower_fun(implementation, multiple_results=False))
+    return primitive
+
+
+def _flat(fn: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """`fn` applied in one long loop, as a short last axis would leave most of each vector register empty."""
+    return lambda x: fn(x.ravel()).reshape(x.shape)
+
+
+def _behind_a_branch(x: jax.Array) -> jax.Array:
+    """x, through a conditional whose branches XLA cannot tell are the same, and so cannot fuse across."""
+    return jax.lax.cond(x.ravel()[0] == -1.5e308, lambda: jax.lax.nextafter(x, x), lambda: x)
+
+
+_STAND_INS = {
+    name: _stand_in(name, implementation)
+    for name, implementation in {
+        "log": elementary.log,
+        "log1p": elementary.log1p,
+        "pow": elementary.power,
+        "tan": elementary.tan,
+        "erf_inv": _flat(elementary.erf_inv),
+        "lgamma": elementary.lgamma,
+        "digamma": elementary.digamma,
+        "polygamma": elementary.polygamma,
+        "sort": elementary.sort,
+        "optimization_barrier": _behind_a_branch,
+    }.items()
+}
+
+
+def _for_cpu(eqn: Any) -> Any:
+    name = eqn.primitive.name
+    if name not in _STAND_INS:
+        return eqn
+    shape = eqn.outvars[0].aval.shape
+    if name == "optimization_barrier":
+        # Before 0.12, XLA drops its barriers and only then fuses. The stand-in costs a copy.
+        dropped = jax.__version_info__ < (0, 12) and len(eqn.invars) == 1 and 4 <= math.prod(shape) <= 2**18
+        if dropped and eqn.invars[0].aval.dtype == np.float64:
+            return eqn.replace(primitive=_STAND_INS[name], params={})
+        return eqn
+    if math.prod(shape) < _WORTH_SUBSTITUTING or any(v.aval.dtype != np.float64 for v in eqn.invars):
+        return eqn
+    if name == "sort":
+        length = shape[eqn.params["dimension"]]
+        if len(eqn.invars) > 1 or length < 2 or math.prod(shape) < 4 * length:
+            return eqn
+        return eqn.replace(primitive=_STAND_INS[name], params={"dimension": eqn.params["dimension"]})
+    if any(v.aval.shape not in ((), shape) for v in eqn.invars):
+        return eqn
+    return eqn.replace(primitive=_STAND_INS[name], params={})
+
+
+def _rewrite(value: Any) -> Any:
+    if isinstance(value, Jaxpr):
+        inner = [eqn.replace(params={key: _rewrite(p) for key, p in eqn.params.items()}) for eqn in value.eqns]
+        return value.replace(eqns=[_for_cpu(eqn) for eqn in inner])
+    if isinstance(value, ClosedJaxpr):
+        return value.replace(jaxpr=_rewrite(value.jaxpr))
+    if type(value) is tuple:
+        return tuple(_rewrite(item) for item in value)
+    return value
+
+
+def for_device(jaxpr: Any, device: Any) -> Any:
+    """`jaxpr` with what is slow on `device` replaced. The result can be compiled, but not transformed."""
+    return _rewrite(jaxpr) if device.platform == "cpu" else jaxpr

@@ -1,0 +1,116 @@
+"""Single fits: large ones against the fastest libraries, small ones warm, and whole fresh processes."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+import asympt as ap
+
+from ..timing import Row, best_seconds
+from ..workloads import LOGISTIC_P, LOGISTIC_X, WORKLOADS, with_intercept
+
+_LOGISTIC = ap.Model(WORKLOADS["logistic"].term)
+
+
+def _logistic_data(n, d):
+    rng = np.random.default_rng(0)
+    x = with_intercept(np, rng.normal(size=(n, d - 1)))
+    return x, 1.0 * (rng.random(n) < 1 / (1 + np.exp(-x @ rng.normal(size=d) / np.sqrt(d))))
+
+
+def _ours(x, y, cov="sandwich"):
+    fit = ap.fit(_LOGISTIC, {"x": x, "y": y}, np.zeros(x.shape[1]), cov=cov)
+    return np.asarray(fit.params), np.asarray(fit.se)
+
+
+def _statsmodels(x, y, cov_type="HC0", **cov_kwds):
+    import statsmodels.api as sm
+
+    result = sm.Logit(y, x, check_rank=False, hasconst=True).fit(tol=1e-5, cov_type=cov_type, cov_kwds=cov_kwds, disp=0)
+    return result.params, result.bse
+
+
+def _scikit_learn(x, y):
+    from sklearn.linear_model import LogisticRegression
+
+    beta = LogisticRegression(C=np.inf, solver="newton-cholesky", fit_intercept=False, tol=1e-8).fit(x, y).coef_[0]
+    # It has no standard errors, so they are added in NumPy, in the form that BLAS computes fastest.
+    p = 1 / (1 + np.exp(-x @ beta))
+    weighted, scores = x * np.sqrt(p * (1 - p))[:, None], x * (y - p)[:, None]
+    inverse = np.linalg.inv(weighted.T @ weighted)
+    return beta, np.sqrt(np.diag(inverse @ (scores.T @ scores) @ inverse))
+
+
+def _glum(x, y):
+    from glum import GeneralizedLinearRegressor
+
+    model = GeneralizedLinearRegressor(family="binomial", alpha=0, fit_intercept=False, gradient_tol=1e-8).fit(x, y)
+    n, d = x.shape
+    return model.coef_, model.std_errors(x, y, robust=True) * np.sqrt((n - d) / n)
+
+
+def _compare(work, ours, peers, repeats=3):
+    expected, seconds = np.array(ours()), best_seconds(ours, repeats)
+    for label, peer in peers.items():
+        difference = np.max(np.abs(np.array(peer()) - expected))
+        yield Row(work, label, seconds, best_seconds(peer, repeats), difference)
+
+
+def large():
+    for n, d in [(10**6, 30), (10**5, 300)]:
+        x, y = _logistic_data(n, d)
+        peers = {"scikit-learn": _scikit_learn, "glum": _glum, "statsmodels": _statsmodels}
+        peers = {label: lambda peer=peer, x=x, y=y: peer(x, y) for label, peer in peers.items()}
+        yield from _compare(f"logistic fit with sandwich, {n:,} × {d}", lambda x=x, y=y: _ours(x, y), peers, 2)
+
+
+def small():
+    x, y = LOGISTIC_X[:200, :4], 1.0 * (np.random.default_rng(0).random(200) < LOGISTIC_P[:200])
+    yield from _compare(
+        "logistic refit, 200 × 4", lambda: _ours(x, y), {"statsmodels": lambda: _statsmodels(x, y)}, 200
+    )
+
+
+def covariances():
+    x, y = _logistic_data(10**5, 10)
+    groups = np.random.default_rng(1).integers(1000, size=len(y))
+    for work, cov, options in [
+        ("clustered", ap.Cluster(groups, correction="regression"), {"cov_type": "cluster", "groups": groups}),
+        ("HAC, 20 lags", ap.HAC(20), {"cov_type": "HAC", "maxlags": 20}),
+    ]:
+        peers = {"statsmodels": lambda options=options: _statsmodels(x, y, **options)}
+        yield from _compare(f"logistic fit, 100,000 × 10, {work}", lambda cov=cov: _ours(x, y, cov), peers)
+
+
+def quantile():
+    from statsmodels.regression.quantile_regression import QuantReg
+
+    problem = ap.Criterion(lambda b, row: -abs(row[1] - row[0] @ b))
+    for n in (501, 100_001):
+        x = _logistic_data(n, 5)[0]
+        y = x.sum(1) + np.random.default_rng(1).standard_t(3, n)
+        peers = {"statsmodels": lambda x=x, y=y: QuantReg(y, x).fit(p_tol=1e-9, max_iter=10_000).params}
+        ours = lambda x=x, y=y: np.asarray(ap.fit(problem, (x, y), np.zeros(5)).params)
+        yield from _compare(f"median regression, {n:,} × 5", ours, peers)
+
+
+def _process(code):
+    return best_seconds(lambda: subprocess.run([sys.executable, "-c", code], check=True), 3)
+
+
+def fresh():
+    importing = _process("import jax")
+    yield Row("fresh process: import", "import jax", _process("import asympt"), importing)
+    setup = "from benchmarks.workloads import *; import asympt as ap; w = WORKLOADS['logistic']; m = ap.Model(w.term); "
+    first = _process(setup + "ap.fit(m, w.draw(np.random.default_rng(0)), w.start)")
+    yield Row("fresh process: import and first fit", "import jax", first, importing)
+    study = "ap.simulate(w.generate, {'fit': lambda d: ap.fit(m, d, w.start, cov='sandwich')}, reps=10_000).summary()"
+    peer = _process("from benchmarks.python_peers import looped; looped('logistic').run(10_000)")
+    yield Row("fresh process: logistic study of 10,000", "statsmodels", _process(setup + study), peer)
+
+
+def run(options):
+    for workload in (large, small, covariances, quantile, fresh):
+        if not options.only or workload.__name__ in options.only:
+            yield from workload()
