@@ -1,6 +1,7 @@
 """Estimates with Wald errors."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._numerics.fingerprint import Cache
 from .._numerics.layout import Layout, ravel
 from .._numerics.report import Report
-from .._numerics.staging import is_traced
+from .._numerics.staging import is_traced, staged
 from .._numerics.tails import critical_value, two_sided_tail
 from .._solving.status import Status, estimate_is_valid, first_status
 
@@ -54,20 +56,10 @@ class WaldEstimate(eqx.Module):
 
     def transform(self, g: Callable[[Any], Any]) -> "Estimate":
         """The delta method: g(θ̂), with covariance G·cov·Gᵀ for the Jacobian G of g at θ̂."""
-        if self.flat.ndim > 1:
-            return jax.vmap(lambda one: one.transform(g))(self)
-
-        def flat_g(theta: Array) -> tuple[Array, Any]:
-            value = g(self.layout.unravel(theta))
-            flat, layout = ravel(value, "g(theta)")
-            return jnp.asarray(flat), layout.unravel(jnp.asarray(flat))
-
-        differentiate = jax.jacfwd if self.layout.size <= 64 else jax.jacrev
-        jacobian, value = differentiate(flat_g, has_aux=True)(self.flat)
-        # Where g is flat at θ̂, the first-order variance is zero although the estimate varies.
-        flat = jnp.all(jacobian == 0)
-        status = first_status((self.code != Status.OK.value, self.code), (flat, Status.NOT_REGULAR))
-        return Estimate(value, cov=jacobian @ self.cov @ jacobian.T, df=self.df, status=status)
+        if not callable(g):
+            raise TypeError(f"`transform` needs a function of the parameters, not {g!r}.")
+        traced, captured = _TRANSFORMS.fetch(g, self.layout, lambda: _trace(g, self.layout), lambda built: not built[1])
+        return _delta_method(traced, captured, self.flat, self.cov, self.df, self.code)
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         if is_traced(self.flat) or self.flat.ndim > 1:
@@ -177,3 +169,49 @@ def valid_errors(cov: Array, status: Array) -> tuple[Array, Array]:
     variances = jnp.diag(cov)
     # The guard keeps the derivative of a fixed parameter's zero error from being NaN.
     return cov, jnp.where(variances == 0, 0.0, jnp.sqrt(jnp.where(variances == 0, 1.0, variances)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Transform:
+    """A jaxpr of flat θ. Its `constants` are None where it closes over a traced value."""
+
+    jaxpr: Any
+    constants: tuple[Any, ...]
+    layout: Layout
+
+
+_TRANSFORMS: Cache[tuple[_Transform, list[Array]]] = Cache(128)
+
+
+def _trace(g: Callable[[Any], Any], layout: Layout) -> tuple[_Transform, list[Array]]:
+    layouts = []
+
+    def flat_g(theta: Array) -> Array:
+        flat, found = ravel(g(layout.unravel(theta)), "g(theta)")
+        layouts.append(found)
+        return jnp.asarray(flat)
+
+    closed = jax.make_jaxpr(flat_g)(jax.ShapeDtypeStruct((layout.size,), float))
+    constants = tuple(None if is_traced(c) else c for c in closed.consts)
+    return _Transform(closed.jaxpr, constants, layouts[0]), [c for c in closed.consts if is_traced(c)]
+
+
+@staged
+def _delta_method(g: _Transform, captured: list[Array], *estimate: Any) -> Estimate:
+    remaining = iter(captured)
+    constants = [next(remaining) if c is None else c for c in g.constants]
+
+    def flat_g(theta: Array) -> tuple[Array, Array]:
+        (value,) = jax.core.eval_jaxpr(g.jaxpr, constants, theta)
+        return value, value
+
+    def of_one(theta: Array, cov: Array, df: Array | None, code: Array) -> Estimate:
+        if theta.ndim > 1:
+            return jax.vmap(of_one)(theta, cov, df, code)
+        differentiate = jax.jacfwd if len(theta) <= max(64, g.layout.size) else jax.jacrev
+        jacobian, value = differentiate(flat_g, has_aux=True)(theta)
+        # Where g is flat at θ̂, the first-order variance is zero although the estimate varies.
+        status = first_status((code != Status.OK.value, code), (jnp.all(jacobian == 0), Status.NOT_REGULAR))
+        return Estimate(g.layout.unravel(value), cov=jacobian @ cov @ jacobian.T, df=df, status=status)
+
+    return of_one(*estimate)

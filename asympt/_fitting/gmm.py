@@ -32,7 +32,6 @@ from .setting import Setting
 _MAX_ITERATIONS = 200
 # An iterated estimate has settled when it moves by less than this many standard errors.
 _SETTLED = 1e-9
-_SINGULAR = Status.INDEFINITE
 
 
 class _State(NamedTuple):
@@ -58,7 +57,6 @@ class Gmm(Method):
 
     @property
     def efficient(self) -> bool:
-        """Whether the weights are the inverse of the moments' covariance as the fit reports it."""
         return self.steps not in (1, "exact") and self.weighting is None
 
     def _first_whitener(self, task: Task) -> tuple[Array, Array]:
@@ -94,7 +92,7 @@ class Gmm(Method):
             last = state.count + 1 >= limit
             status = first_status(
                 ((solution.status == Status.INVALID_DATA.value), solution.status),
-                (~regular & (solution.status != Status.INVALID_START.value), _SINGULAR),
+                (~regular & (solution.status != Status.INVALID_START.value), Status.SINGULAR_MOMENTS),
                 (iterated & last & ~settled & estimate_is_valid(solution.status), Status.NOT_CONVERGED),
                 (True, solution.status),
             )
@@ -103,7 +101,7 @@ class Gmm(Method):
 
         blank = blank_solution(task)
         lags = automatic_lags(task.objective, blank.theta, covariance, self.centred)
-        outcome = Outcome(blank, first, self.search.blank_ends(task))
+        outcome = Outcome(blank, first, self.search.blank_details(task))
         state = _State(outcome, blank, jax.tree.map(jnp.zeros_like, lags), jnp.array(0), jnp.array(True))
         return step(state) if limit == 1 else lanes.iterate(lambda state: state.running, step, state)
 
@@ -153,7 +151,9 @@ class Gmm(Method):
             (solution.status != Status.OK.value, Status.NOT_IDENTIFIED),
         )
         blame = jnp.where(estimate_is_valid(two_step.status), found.blame, two_step.blame)
-        return Outcome(solution._replace(status=status, at_bound=found.at_bound, blame=blame), whitener, outcome.ends)
+        return Outcome(
+            solution._replace(status=status, at_bound=found.at_bound, blame=blame), whitener, outcome.details
+        )
 
     def _exact(self, task: Task, covariance: Covariance) -> Outcome:
         """With no moment to spare there is a root whatever the weights, and their covariance may be singular."""
@@ -173,7 +173,7 @@ class Gmm(Method):
             return self._continuous(task, with_lags(covariance, end.lags), end.outcome.solution)
         whitener = _with_derivative_of(Gmm._moving_whitener, end.outcome.whitener, (self, task, covariance, end))
         solution = with_implicit_derivative(end.outcome.solution, task._replace(whitener=whitener))
-        return Outcome(solution, whitener, end.outcome.ends)
+        return Outcome(solution, whitener, end.outcome.details)
 
     def solve(self, task: Task, covariance: Covariance) -> Solution:
         return self.run(task, covariance).solution
@@ -214,12 +214,7 @@ class Gmm(Method):
         return lines + self.search.notes(fit)
 
     def explain(self, fit: Any) -> str | None:
-        if fit.status != _SINGULAR:
-            return self.search.explain(fit)
-        return (
-            "The covariance of the moments is singular, so it gives no weight matrix. Drop a moment that is a "
-            "combination of the others, use more rows or clusters than moments, or pass steps=1."
-        )
+        return self.search.explain(fit)
 
 
 def _with_derivative_of(fn: Callable[..., Array], value: Array, args: tuple[Any, ...]) -> Array:

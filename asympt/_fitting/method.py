@@ -10,7 +10,7 @@ from jax import Array
 
 from .._covariance.base import Covariance, Variance
 from .._covariance.weighting import efficient_whitener
-from .._numerics.linalg import MAX_INFLATION
+from .._numerics.linalg import MAX_INFLATION, diagonal
 from .._solving.newton import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve
@@ -18,11 +18,11 @@ from .._solving.status import Status
 
 
 class Outcome(NamedTuple):
-    """A solution; for moments, the whitener that it is optimal for; and where each of several starts ended."""
+    """A solution; for moments, the whitener that it is optimal for; and numbers for the method's own reports."""
 
     solution: Solution
     whitener: Array | None = None
-    ends: Array | None = None
+    details: Array | None = None
 
     def solved(self, task: Task) -> Task:
         """The task that was solved in the end."""
@@ -42,8 +42,18 @@ class Method(eqx.Module):
             task = task._replace(whitener=efficient_whitener(task.objective, theta, covariance, True)[0])
         return Outcome(self.solve(task, covariance), task.whitener)
 
-    def blank_ends(self, task: Task) -> Array | None:
-        """An array shaped like the `ends` of `run`, to start a loop with."""
+    @property
+    def estimator(self) -> "Method":
+        """The method that defines the estimate, if this one only wraps it."""
+        return self
+
+    @property
+    def efficient(self) -> bool:
+        """For moments, whether the weights are the inverse of their covariance as the fit reports it."""
+        return False
+
+    def blank_details(self, task: Task) -> Array | None:
+        """An array shaped like the `details` of `run`, to start a loop with."""
         return None
 
     def variance(self, task: Task, solution: Solution, covariance: Covariance) -> Variance:
@@ -82,6 +92,12 @@ def solution_at(task: Task, u: Array) -> Solution:
     status = jnp.where(inflation < MAX_INFLATION, Status.OK.value, Status.INDEFINITE.value).astype(jnp.int32)
     variance = task.objective.meat(theta, through=inverse)
     return interior_solution(task, u, value_of(task, sums), inverse, variance, status)
+
+
+def has_plain_bread(solution: Solution, plain: Solution) -> Array:
+    """Whether `solution_at` repeats the solver's errors. At a kink, or if ill-conditioned, only the solver is right."""
+    variances = diagonal(solution.sandwich)
+    return jnp.all(jnp.abs(diagonal(plain.sandwich) - variances) <= 1e-6 * variances)
 
 
 def blank_solution(task: Task) -> Solution:

@@ -1,9 +1,6 @@
 """The result of fitting."""
 
-import os
-import sys
-import warnings
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,16 +10,24 @@ from jax import Array
 
 from .._covariance.base import Covariance, influence
 from .._covariance.independent import leverage_corrected
+from .._numerics.caller import warn_caller
 from .._numerics.kept import Kept
 from .._numerics.layout import Layout
 from .._numerics.report import Report
-from .._numerics.staging import is_eager, staged
+from .._numerics.staging import is_eager, is_traced, staged
 from .._solving.solution import Solution, Task
 from .._solving.status import FitWarning, Status, estimate_is_valid, first_status
+from .audits import SHARED_TERMS, shares_terms, with_integrals_checked
 from .estimate import WaldEstimate, valid_errors
 from .gmm import Gmm, JTest, j_test
 from .method import Method, Outcome
 from .setting import Setting
+from .starts import MultiStart, table_of_optima
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T", bound=Any)
 
 
 class Numbers(NamedTuple):
@@ -48,6 +53,9 @@ class Numbers(NamedTuple):
 def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance) -> Numbers:
     task, solution = outcome.solved(task), outcome.solution
     variance = method.variance(task, solution, covariance).checked()
+    if covariance.robust:
+        shared = shares_terms(task.objective, solution.theta)
+        variance = variance._replace(status=first_status((shared, Status.BAD_VARIANCE), (True, variance.status)))
     code = first_status((solution.status != Status.OK.value, solution.status), (True, variance.status))
     cov, se = valid_errors(variance.matrix, code)
     blocks = task.objective.program.layout.blocks
@@ -56,12 +64,14 @@ def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance)
     return Numbers(outcome, arrays, errors, se, cov, variance.df, variance.detail, *verdicts, task.objective.count)
 
 
-_finish = staged(finish)
+_finish, _shares_terms = staged(finish), staged(shares_terms)
 
 
 @staged
 def _run(method: Method, task: Task, covariance: Covariance) -> Numbers:
-    return finish(method, task, method.run(task, covariance), covariance)
+    outcome = method.run(task, covariance)
+    outcome = outcome._replace(solution=with_integrals_checked(task.objective, outcome.solution))
+    return finish(method, task, outcome, covariance)
 
 
 @staged
@@ -74,7 +84,7 @@ def _influence(task: Task, solution: Solution, leave_out: bool) -> Array:
     if objective.sampling and objective.weights is not None:
         rows = rows * objective.weights[:, None]
     rows = solution.theta[None, :] - rows if leave_out else rows * objective.count
-    return jnp.where(solution.status == Status.OK.value, rows, np.nan)
+    return jnp.where((solution.status == Status.OK.value) & ~shares_terms(objective, solution.theta), rows, np.nan)
 
 
 class Fit(WaldEstimate):
@@ -158,7 +168,13 @@ class Fit(WaldEstimate):
         blamed = [p for c in np.flatnonzero(blame > 0.05 * blame.max()) for p in chart.natural_positions(c)]
         names = [self.labels[p] for p in dict.fromkeys(blamed)]
         listed = ", ".join(names[:8]) + ", …" * (len(names) > 8)
+        if self.status == Status.BAD_VARIANCE and self._has_shared_terms:
+            return SHARED_TERMS
         return (self.method.explain(self) or str(self.status.message)) + f" This concerns {listed}." * bool(names)
+
+    @property
+    def _has_shared_terms(self) -> bool:
+        return self.setting.problem.whole_sample and bool(_shares_terms(self.setting.task.objective, self.flat))
 
     def with_cov(self, cov: Any) -> "Fit":
         """The same estimate under another covariance, without refitting."""
@@ -168,15 +184,22 @@ class Fit(WaldEstimate):
         covariance = setting.covariance(cov)
         method = method.reported_with(before, covariance)
         numbers = _finish(method, setting.task, self.numbers.outcome, covariance)
-        return _warned(Fit(self.layout, numbers, Kept((setting, method, covariance))))
+        return warned(Fit(self.layout, numbers, Kept((setting, method, covariance))))
 
     def j_test(self) -> JTest:
         """Hansen's test that all of the moments have mean zero: n·ḡᵀS⁻¹ḡ, with m − k degrees of freedom."""
         if self.flat.ndim > 1:
             return jax.vmap(Fit.j_test)(self)
-        if not isinstance(self.method, Gmm):
-            raise ValueError("The J test needs a fit of ap.Moments by ap.fit.")
-        return j_test(self.method, self.setting.task, self.solution, self.covariance)
+        if not isinstance(gmm := self.method.estimator, Gmm):
+            raise ValueError("The J test needs a full fit of ap.Moments.")
+        return j_test(gmm, self.setting.task, self.solution, self.covariance)
+
+    def optima(self) -> "pd.DataFrame":
+        """Where the starts of `multistart` ended: a row for each distinct optimum, best first, then the failures."""
+        search, ends = getattr(self.method, "search", self.method), self.numbers.outcome.details
+        if not isinstance(search, MultiStart) or ends is None or is_traced(ends) or ends.ndim != 2:
+            raise TypeError("The table of optima needs one concrete fit from ap.multistart.")
+        return table_of_optima(np.asarray(ends), self.labels)
 
     def influence(self) -> Array:
         """Each row's influence n·A⁻¹ψᵢ, (n, d). Their mean is, to first order, the error of θ̂."""
@@ -225,7 +248,7 @@ class Fit(WaldEstimate):
         if setting.weights is not None:
             facts.append(f"{type(setting.weights).__name__.lower()} weights")
         notes, extra = [f"se: {covariance.describe(float(self.numbers.detail))}."], {}
-        if not covariance.robust:
+        if not covariance.robust and not self._has_shared_terms:
             variances = np.diag(np.asarray(self.solution.sandwich))
             extra["sandwich se"] = np.sqrt(np.abs(variances)) if self.se_ok else variances * np.nan
             notes.append("sandwich se: HC0, observed bread; it holds if the model is wrong.")
@@ -240,13 +263,9 @@ class Fit(WaldEstimate):
         )
 
 
-def _warned(fit: Fit) -> Fit:
+def warned(fit: T) -> T:
     if is_eager() and not np.asarray(fit.se_ok):
-        # The warning should point at the user's line, however deep in the package it is raised.
-        package, frame, depth = os.path.dirname(os.path.dirname(__file__)), sys._getframe(), 1
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(package + os.sep):
-            frame, depth = frame.f_back, depth + 1
-        warnings.warn(fit.message, FitWarning, stacklevel=depth)
+        warn_caller(fit.message, FitWarning)
     return fit
 
 
@@ -256,4 +275,4 @@ def make_fit(method: Method, setting: Setting, cov: Any) -> Fit:
     numbers = _run(method, setting.task, covariance)
     if is_eager() and np.asarray(numbers.code) == Status.INVALID_START:
         raise ValueError(setting.explain_bad_start())
-    return _warned(Fit(setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))))
+    return warned(Fit(setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))))

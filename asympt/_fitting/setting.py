@@ -13,15 +13,17 @@ from .._covariance.hac import HAC
 from .._covariance.model_based import Classical
 from .._covariance.weighting import Homoskedastic, Parts
 from .._numerics.data import Table, as_table, list_rows
-from .._numerics.graph import ROW
 from .._numerics.layout import Layout, ravel
 from .._numerics.padding import pad_rows, padded_length
 from .._numerics.precision import require_float64
 from .._numerics.staging import is_eager, is_traced
+from .._solving.cases import case_weighted_objective
 from .._solving.objective import Objective
-from .._solving.problems import Moments, Problem
+from .._solving.problems import Moments, Problem, takes_case_weights
 from .._solving.program import Program, prepare
 from .._solving.solution import Task
+from .grouped import require_mask_read
+from .labels import parameter_labels
 from .weights import Frequency, Sampling, read_weights
 
 
@@ -69,34 +71,28 @@ class Setting(NamedTuple):
         )
 
 
-def parameter_labels(program: Program, table: Table) -> tuple[str, ...]:
-    """The parameters' names, with `beta[1]` as `beta[age]` where it multiplies just that named column."""
-    found: dict[int, set[str]] = {}
-    for predictor in program.formula.predictors if program.formula else ():
-        for position, node in zip(predictor.parameters, predictor.coefficients, strict=True):
-            if node.op == "input" and node.reads == ROW:
-                parts = table.columns[program.trace.reads[node.detail[1]][0]].parts
-                found.setdefault(position, set()).update(part.name for part in parts[node.detail[2] :][:1])
-    labels = list(program.layout.names)
-    for position, columns in found.items():
-        stem, _, index = labels[position].rpartition("[")
-        if len(columns) == 1 and stem and index.endswith("]"):
-            labels[position] = f"{stem}[{','.join([*columns, *index[:-1].split(',')[1:]])}]"
-    return tuple(labels) if len(set(labels)) == len(labels) else program.layout.names
+def _padded(n: int, columns: tuple[Any, ...]) -> int:
+    """Wide rows, such as groups, cost too much to be padded by more than a few."""
+    length, step = padded_length(n), 2 ** max(n.bit_length() - 4, 0)
+    wasted = (length - n) * sum(column.size for column in columns) // n
+    return length if wasted < 2**16 else min(length, -(-n // step) * step)
 
 
 def make_objective(problem: Problem, layout: Layout, table: Table, weights: Any = None) -> Objective:
     """Outside transformations the rows are copied, and padded with rows of weight 0."""
     require_float64()
-    program, captured = prepare(problem, layout, table)
-    columns = program.read(table)
     w = None if weights is None else read_weights(weights, table)
+    if takes_case_weights(problem):
+        return case_weighted_objective(problem, layout, table, w, isinstance(weights, Sampling))
+    program, captured = prepare(problem, layout, table)
+    require_mask_read(program, table)
+    columns = program.read(table)
     if problem.whole_sample and w is not None and program.trace.shape != (table.n,):
         raise ValueError(
             f"Weights need a term for each row, but there are {program.trace.shape[0]} for {table.n} rows."
         )
     if is_eager():
-        length = table.n if problem.whole_sample else padded_length(table.n)
+        length = table.n if problem.whole_sample else _padded(table.n, columns)
         columns = tuple(pad_rows(column, length) for column in columns)
         if w is not None or not problem.whole_sample:
             w = pad_rows(np.ones(table.n) if w is None else w, length, 0.0)
@@ -136,6 +132,10 @@ def held_coordinates(program: Program, positions: np.ndarray, what: str) -> np.n
 
 def make_setting(problem: Problem, data: Any, init: Any, weights: Any, fixed: Mapping[str, Any] | None) -> Setting:
     table = as_table(data)
+    if isinstance(problem, Problem):
+        problem.check_data(table)
+        if isinstance(weights, Frequency):
+            problem.check_frequencies()
     theta, layout = ravel(init(table.arrays()) if is_start_function(init) else init)
     objective = make_objective(problem, layout, table, weights)
     program, free = objective.program, None
@@ -150,7 +150,7 @@ def make_setting(problem: Problem, data: Any, init: Any, weights: Any, fixed: Ma
             theta[positions] = values
     start = box_coordinates(program, theta, "init` or `fixed" if fixed else "init")
     # Traced columns must be visible as leaves, or they could not leave the transformation with the fit.
-    columns = [c.cells() if is_traced([p.source for p in c.parts or [c]]) else c for c in table.columns]
+    columns = [c.cells() if c.traced else c for c in table.columns]
     return Setting(problem, table.treedef.unflatten(columns), init, weights, Task(objective, start, free))
 
 

@@ -13,6 +13,13 @@ import numpy as np
 from .layout import not_found, path_keys, path_name
 from .staging import is_traced
 
+# The column of grouped data that tells a group's own rows from its padding.
+MASK = "mask"
+
+
+class NoRows(ValueError):
+    pass
+
 
 def _is_series(x: Any) -> bool:
     return hasattr(x, "to_numpy") and not _is_frame(x) and len(getattr(x, "shape", (0,))) == 1
@@ -107,6 +114,10 @@ class Column:
         if cells.dtype.kind == "f" and not np.isfinite(cells).all():
             raise ValueError(f"{name} has NaN or infinite values in {list_rows(~np.isfinite(cells))}.")
         return cells
+
+    @property
+    def traced(self) -> bool:
+        return is_traced([part.source for part in self.parts or [self]])
 
     def read(self, dtype: Any = float) -> Any:
         cells = self.cells()
@@ -224,6 +235,8 @@ class Table:
     def beside(self, source: Any, name: str) -> Column:
         """A column given by its name, or by values that must line up with the rows."""
         column = self.column(source) if isinstance(source, str) else make_column(source, name)
+        if isinstance(source, str) and len(column.shape) == 2 and MASK in self.tree:
+            column = _one_for_each_group(column, name)
         if column.shape != (self.n,):
             raise ValueError(f"The {name} have shape {column.shape}, but the data have {self.n} rows.")
         _require_same_index([*self.columns, column])
@@ -242,6 +255,14 @@ class Table:
 
         tree = jax.tree.map(read, self.tree)
         return {k: v for k, v in tree.items() if v is not None} if isinstance(tree, dict) else tree
+
+
+def _one_for_each_group(column: Column, name: str) -> Column:
+    cells = column.cells(labels=True)
+    if not is_traced(cells) and np.any(varies := cells != cells[:, :1]):
+        where = list_rows(varies).replace("row", "group")
+        raise ValueError(f"The {name} must be the same throughout a group, but {column.name!r} varies in {where}.")
+    return Column(column.name, cells[:, 0], column.shape[:1])
 
 
 def _require_same_index(columns: Sequence[Column]) -> None:
@@ -275,7 +296,7 @@ def as_table(data: Any) -> Table:
     leaves, treedef = jax.tree.flatten_with_path(data, is_leaf=_is_column)
     columns = tuple(make_column(leaf, path_name(path_keys(path), "data")) for path, leaf in leaves)
     if not columns or not any(column.shape[0] for column in columns):
-        raise ValueError("The data have no rows.")
+        raise NoRows("The data have no rows.")
     for column in columns:
         if column.shape[0] != columns[0].shape[0]:
             raise ValueError(

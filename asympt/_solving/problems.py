@@ -30,8 +30,11 @@ class Problem(eqx.Module):
         if not callable(self.function):
             raise TypeError(f"The {self.role} must be a function of (theta, row), not {self.function!r}.")
 
-    def validate(self, table: Table, weights: Any) -> None:
-        """Raises if the data, or the weights as the user gave them, do not suit this kind of problem."""
+    def check_data(self, table: Table) -> None:
+        """Raises if the data do not suit this kind of problem."""
+
+    def check_frequencies(self) -> None:
+        """Raises if a weight cannot stand for repeated rows in this kind of problem."""
 
     def notes(self, fit: Any) -> list[str]:
         """Further lines for the foot of a fit's summary."""

@@ -1,0 +1,273 @@
+"""Fits to data that are read a batch at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._covariance.base import Covariance
+from .._covariance.independent import Heteroskedastic
+from .._covariance.model_based import Observed
+from .._numerics.data import NoRows, Table, as_table
+from .._numerics.fingerprint import ByIdentity
+from .._numerics.linalg import MAX_INFLATION, diagonal, sandwich
+from .._numerics.padding import pad_rows, padded_length
+from .._numerics.precision import EPS
+from .._numerics.report import Report
+from .._numerics.staging import is_eager, staged
+from .._solving.newton import linearise, to_natural, value_of
+from .._solving.objective import Objective, Sums
+from .._solving.problems import Problem
+from .._solving.solution import Solution, Task, interior_solution
+from .._solving.solve import solve
+from .._solving.status import Status, estimate_is_valid, first_status
+from .audits import integration_errors, with_integration_verdict
+from .estimate import Estimate
+from .first_order import as_optimiser, descend, free_start, in_box
+from .method import has_plain_bread, solution_at
+from .result import warned
+from .setting import Setting, make_objective, make_setting
+
+_MAX_PASSES = 25
+# The passes end with a step of less than this many standard errors. It is taken, which leaves about its square.
+_LAST_STEP = 1e-3
+
+
+class _Totals(NamedTuple):
+    sums: Sums
+    meat: Array
+    count: Array
+    mass: Array
+    integration: tuple[Array, Array] | None
+
+
+@staged
+def _add_batch(totals: _Totals | None, objective: Objective, u: Array) -> _Totals:
+    theta = objective.program.chart.natural(u)
+    sums, errors = objective.passes()(theta), integration_errors(objective, theta)
+    batch = _Totals(sums, objective.meat(theta), objective.count, objective.mass, errors)
+    return batch if totals is None else jax.tree.map(jnp.add, totals, batch)
+
+
+@staged
+def _newton_step(task: Task, u: Array, totals: _Totals) -> tuple[Solution, Array]:
+    """The solution where the step lands, with the bread and meat of `u`, and the step's length in errors."""
+    score, inverse, inflation = linearise(task, u, totals.sums, free_scale=False)
+    step, inverse = inverse @ score, to_natural(task, u, inverse)
+    variance, value = sandwich(inverse, totals.meat), value_of(task, totals.sums) + 0.5 * step @ score
+    status = first_status((~(inflation < MAX_INFLATION), Status.NOT_IDENTIFIED))
+    solution = interior_solution(task, u + step, value, inverse, variance, status)
+    unit = jnp.sqrt(jnp.abs(diagonal(variance))) + 1e5 * EPS * jnp.abs(solution.theta) + 1e-300
+    return solution, jnp.max(jnp.abs(task.chart.jacobian(u) @ step) / unit)
+
+
+@staged
+def _solve_sample(task: Task) -> tuple[Solution, Array]:
+    solution = solve(task)
+    return solution, has_plain_bread(solution, solution_at(task, solution.point))
+
+
+@staged
+def _update(optimiser: ByIdentity[Any], task: Task, z: Array, state: Any) -> tuple[Array, Any]:
+    def loss(z: Array) -> Array:
+        objective, theta = task.objective, task.chart.natural(in_box(task, z))
+        mean = objective.in_chunks(lambda part: part.total(theta)) / objective.mass
+        return -mean if objective.program.maximises else 0.5 * mean @ mean
+
+    moved, moved_state, value = descend(optimiser.value, loss, z, state)
+    sound = jnp.isfinite(value + jnp.sum(moved))
+    return jax.tree.map(lambda new, old: jnp.where(sound, new, old), (moved, moved_state), (z, state))
+
+
+@staged
+def _report(task: Task, solution: Solution, totals: _Totals, covariance: Covariance) -> tuple[Array, Array]:
+    solution = with_integration_verdict(task.objective.program, solution, totals.integration, totals.count, totals.mass)
+    # These covariances need only the solution and the number of observations, which one weighted row can carry.
+    row = tuple(column[:1] for column in task.objective.columns)
+    counted = dataclasses.replace(task.objective, columns=row, weights=totals.count[None], sampling=False)
+    variance = covariance.estimate(task._replace(objective=counted), solution).checked()
+    return variance.matrix, first_status((solution.status != Status.OK.value, solution.status), (True, variance.status))
+
+
+class BatchFit(Estimate):
+    """An `Estimate` with the number of observations `n`, `loglik`, and how many `passes` read the data."""
+
+    n: float
+    loglik: float
+    passes: int
+    shown: tuple[str, ...] = eqx.field(static=True)
+    conventions: str = eqx.field(static=True)
+
+    def __init__(self, setting: Setting, solution: Solution, totals: _Totals, covariance: Covariance, passes: int):
+        program = setting.task.objective.program
+        cov, status = _report(setting.task, solution, totals, covariance)
+        super().__init__(program.layout.unravel(np.asarray(solution.theta)), cov=cov, status=status)
+        self.n = int(n) if (n := float(totals.count)).is_integer() else n
+        self.loglik, self.passes = float(solution.value) if program.maximises else np.nan, passes
+        self.shown, self.conventions = setting.labels, covariance.describe(np.nan)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.shown
+
+    @property
+    def message(self) -> str:
+        return str(self.status.message)
+
+    def summary(self, level: float = 0.95) -> Report:
+        verdict = [] if self.se_ok else [f"{self.status.name}: {self.message}"]
+        title = f"{self.passes} passes over batches; n = {self.n:,}"
+        return self._report(level, [title, *verdict], [f"se: {self.conventions}."])
+
+
+def _tables(batches: Any) -> Iterator[tuple[int, Table]]:
+    for number, batch in enumerate(batches() if callable(batches) else batches):
+        try:
+            yield number, as_table(batch)
+        except NoRows:
+            continue
+
+
+def _objectives(setting: Setting, batches: Any) -> Iterator[tuple[Objective, int]]:
+    """Each batch's objective, and its number of rows before padding."""
+    program, found = setting.task.objective.program, False
+    for number, table in _tables(batches):
+        try:
+            if table.treedef != setting.table.treedef:
+                raise ValueError("Its columns are not those of the first batch.")
+            setting.problem.check_data(table)
+            yield make_objective(setting.problem, program.layout, table, setting.weights), table.n
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In batch {number}: {error}") from error
+        found = True
+    if not found:
+        raise ValueError("The batches ran out after the first reading. They must start afresh each time.")
+
+
+def _random_rows(objectives: Iterable[tuple[Objective, int]], size: int) -> Objective:
+    """A simple random sample, so that the order of the rows does not matter. The seed is fixed."""
+    rng, kept, threshold = np.random.default_rng(0), [], 1.0
+
+    def trimmed() -> list[np.ndarray]:
+        joined = [np.concatenate(parts) for parts in zip(*kept, strict=True)]
+        chosen = np.sort(np.argsort(joined[0])[:size])
+        return [values[chosen] for values in joined]
+
+    for objective, n in objectives:
+        draws = rng.random(n)
+        arrays = [draws, *(np.asarray(values)[:n] for values in (objective.weights, *objective.columns))]
+        if kept and [a.shape[1:] for a in arrays] != [a.shape[1:] for a in kept[0]]:
+            raise ValueError(
+                "The rows of the batches differ in shape. For groups, give `Grouped` the same largest size."
+            )
+        kept.append([values[draws < threshold] for values in arrays])
+        if sum(len(part[0]) for part in kept) > 2 * size:
+            kept = [trimmed()]
+            threshold = kept[0][0].max()
+    _, weights, *columns = trimmed()
+    length = padded_length(len(weights))
+    padded = tuple(pad_rows(column, length) for column in columns)
+    return dataclasses.replace(objective, columns=padded, weights=pad_rows(weights, length, 0.0))
+
+
+def _from_sample(task: Task, sample: Objective) -> Array:
+    solution, smooth = _solve_sample(task._replace(objective=sample))
+    if solution.status == Status.OK and not smooth:
+        raise ValueError(
+            "The function has kinks, or is too ill-conditioned, for its Hessian to be summed over batches. "
+            "Use ap.fit on a sample that fits in memory."
+        )
+    # A sample can be separated, or lack a rare level, where the whole is not.
+    return jnp.where(estimate_is_valid(solution.status) & ~solution.at_bound, solution.point, task.start)
+
+
+def _from_optimiser(task: Task, objectives: Iterable[tuple[Objective, int]], solver: Any) -> Array:
+    optimiser, z = as_optimiser(solver), free_start(task)
+    state = optimiser.value.init(z)
+    for objective, _ in objectives:
+        z, state = _update(optimiser, task._replace(objective=objective), z, state)
+    return in_box(task, z)
+
+
+def _newton_passes(task: Task, read: Callable[[], Iterable[Any]], u: Any) -> tuple[Solution, _Totals, int]:
+    maximises, best, origin, merit, before = task.objective.program.maximises, None, task.start, -np.inf, 0.0
+    for passes in range(1, _MAX_PASSES + 1):
+        totals = None
+        for objective, _ in read():
+            # Waiting for each batch keeps the reader from running ahead and filling the memory.
+            totals = jax.block_until_ready(_add_batch(totals, objective, np.asarray(u)))
+        assert totals is not None
+        if best is not None and not np.isclose(totals.mass, best[1].mass, rtol=1e-9, atol=0):
+            raise ValueError("The batches gave other data on a second reading. They must be the same each time.")
+        solution, distance = _newton_step(task, np.asarray(u), totals)
+        value = float(totals.sums.value) if maximises else -float(distance)  # type: ignore[arg-type]
+        if not np.isfinite(value) or value < merit - 1e-11 * abs(merit):
+            u = (u + origin) / 2
+            continue
+        best, origin, merit = (solution, totals), np.asarray(u), value
+        # Only a bread that is the score's true slope makes the steps shrink quickly.
+        if distance < _LAST_STEP and (distance < 0.05 * before or distance < 1e-7):
+            inside = np.all(task.chart.inside(np.asarray(solution.point)))
+            return (solution if inside else solution._replace(status=np.int32(Status.NOT_CONVERGED))), totals, passes
+        u, before = np.asarray(solution.point), float(distance)
+        if not np.isfinite(u).all():
+            break
+        while not np.all(task.chart.inside(u)):
+            u = np.where(np.abs(u - origin) <= EPS * np.abs(origin), origin, (u + origin) / 2)
+    solution, totals = best or (solution._replace(status=np.int32(Status.INVALID_START)), totals)
+    status = Status.NOT_CONVERGED if solution.status == Status.OK else int(solution.status)
+    return solution._replace(status=np.int32(status)), totals, passes
+
+
+def fit_batches(
+    problem: Problem,
+    batches: Any,
+    init: Any,
+    *,
+    cov: Any = None,
+    weights: Any = None,
+    fixed: Mapping[str, Any] | None = None,
+    solver: Any = None,
+    sample: int = 50_000,
+) -> BatchFit:
+    """The estimate and errors of `fit` on all of the batches, with one batch in memory at a time.
+
+    `batches` can be iterated again and again, or is a function that starts a new iteration. The first pass
+    gives a preliminary estimate: a fit to `sample` random rows, or with an optax `solver` one update for each
+    batch. Each later pass sums the exact score, bread and meat and takes a Newton step, until the step is
+    negligible. From a good preliminary the first such step is already efficient (Le Cam, 1956).
+
+    `cov` is `"observed"`, `"sandwich"` or `"hc1"`, and `weights` must name a column.
+    """
+    if not is_eager():
+        raise TypeError("`fit_batches` reads its data in Python, so it cannot run under jit or in a study. Use ap.fit.")
+    if isinstance(batches, Iterator):
+        raise TypeError("The batches are read several times, but an iterator only once. Pass a function that makes it.")
+    if hasattr(batches, "shape") or isinstance(batches, Mapping | str):
+        raise TypeError("`batches` must give one data set after another. For data that are in memory, use ap.fit.")
+    if isinstance(problem, Problem) and (problem.whole_sample or problem.form == "moments"):
+        raise TypeError(
+            f"ap.{type(problem).__name__} needs the whole sample at once, so it cannot be fitted in batches."
+        )
+    if not isinstance(getattr(weights, "w", ""), str):
+        raise TypeError("With batches, `weights` must name a column.")
+    if not isinstance(sample, int | np.integer) or sample < 1:
+        raise ValueError(f"`sample` must be a number of rows, not {sample!r}.")
+    first = next(_tables(batches), None)
+    if first is None:
+        raise NoRows("The batches have no rows.")
+    setting = make_setting(problem, first[1], init, weights, fixed)
+    covariance, task = setting.covariance(cov), setting.task
+    if not isinstance(covariance, Observed) and not (isinstance(covariance, Heteroskedastic) and covariance.number < 2):
+        raise ValueError(f"With batches, `cov` must be 'observed', 'sandwich' or 'hc1', not {cov!r}.")
+
+    read = functools.partial(_objectives, setting, batches)
+    u = _from_sample(task, _random_rows(read(), sample)) if solver is None else _from_optimiser(task, read(), solver)
+    solution, totals, passes = _newton_passes(task, read, np.asarray(u))
+    return warned(BatchFit(setting, solution, totals, covariance, passes + 1))

@@ -1,0 +1,119 @@
+"""Panels: each group of rows as one masked row."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from .._covariance.cluster import label_codes
+from .._numerics.data import MASK, Column, Data, Table, as_table
+from .._numerics.staging import is_traced
+from .._solving.program import Program
+
+# Padding may multiply the rows by this much, or bring them to `_ALWAYS_ALLOWED`.
+_MAX_GROWTH = 20
+_ALWAYS_ALLOWED = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class _GroupedColumn(Column):
+    """`flat[index]`, gathered only if it is read. It is NaN unless traced ids are `valid` for the stated shape."""
+
+    flat: Any = None
+    index: Any = None
+    valid: Any = True
+
+    def _gather(self, cells: Any) -> Any:
+        if not is_traced(self.index):
+            return cells[self.index]
+        cells = jnp.asarray(cells)[self.index]
+        return jnp.where(self.valid, cells, np.nan) if cells.dtype.kind == "f" else cells
+
+    def cells(self, *, labels: bool = False) -> Any:
+        return self._gather(self.flat.cells(labels=labels))
+
+    def read(self, dtype: Any = float) -> Any:
+        return self._gather(self.flat.read(dtype))
+
+    @property
+    def traced(self) -> bool:
+        return self.flat.traced or is_traced(self.index)
+
+    @property
+    def exact_dtype(self) -> np.dtype:
+        return np.dtype(self.flat.exact_dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class _Mask(Column):
+    padded: bool = True
+
+
+def _refuse_growth(rows: int, groups: int, largest: int) -> None:
+    if groups * largest > max(_MAX_GROWTH * rows, _ALWAYS_ALLOWED):
+        raise ValueError(
+            f"The panel is too unbalanced: padding {groups:,} groups to the largest, of {largest:,} rows, would turn "
+            f"{rows:,} rows into {groups * largest:,}, and the limit is {_MAX_GROWTH} times as many. Check that the "
+            "largest group is not a code for a missing id. If the rows' terms simply add up, fit them ungrouped "
+            "with cov=ap.Cluster(ids)."
+        )
+
+
+class Grouped(Data):
+    """A frame, dict of columns or `Data`, with each group of rows made into one row.
+
+    `by` is a column name, or a label for every row. In a row, each column has a new first axis as long as the
+    largest group, in the data's order, and `row["mask"]` is true for the group's own entries. The rest repeat
+    its first, so they are finite, and the function must leave them out. `labels` has each row's id.
+
+    If the ids are traced, `shape` must give the number of groups and a size that none exceeds. A fit to ids
+    that break this has the status INVALID_DATA.
+    """
+
+    def __init__(self, data: Any, by: Any, *, shape: tuple[int, int] | None = None) -> None:
+        table = as_table(data)
+        if not isinstance(table.tree, dict) or not all(isinstance(c, Column) for c in table.tree.values()):
+            raise TypeError("`Grouped` needs a data frame, a dict of columns or an ap.Data.")
+        if MASK in table.tree:
+            raise ValueError(f"`Grouped` adds a column {MASK!r}, but the data have one already. Rename it.")
+        ids = table.beside(by, "group ids").cells(labels=True)
+        codes, valid = label_codes(ids), True
+        if is_traced(codes):
+            if shape is None:
+                raise TypeError(
+                    "The group ids are traced, so the size of the result is unknown. Give them as a NumPy array, "
+                    "or pass shape=(number of groups, size of the largest)."
+                )
+            order = jnp.argsort(codes, stable=True)
+            opens = jnp.diff(codes[order], prepend=-1) != 0
+            first = jnp.flatnonzero(opens, size=shape[0], fill_value=table.n)
+            sizes = jnp.diff(first, append=table.n)
+            valid = (jnp.sum(opens) == shape[0]) & (jnp.max(sizes) <= shape[1])
+        else:
+            order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+            first, found = np.cumsum(sizes) - sizes, (len(sizes), int(sizes.max()))
+            if shape is not None and (shape[0] != found[0] or shape[1] < found[1]):
+                raise ValueError(f"`shape` is {shape}, but there are {found[0]} groups of up to {found[1]} rows.")
+            shape = shape or found
+        _refuse_growth(table.n, *shape)
+
+        steps = np.arange(shape[1])[None, :]
+        mask = sizes[:, None] > steps
+        index = order[first[:, None] + mask * steps]
+        self.labels = ids[index[:, 0]]
+        self.columns = {
+            key: _GroupedColumn(c.name, None, (*shape, *c.shape[1:]), c.parts, c, index, valid)
+            for key, c in table.tree.items()
+        }
+        self.columns[MASK] = _Mask(MASK, mask, tuple(shape), padded=shape[0] * shape[1] != table.n)
+
+
+def require_mask_read(program: Program, table: Table) -> None:
+    read = [position for position, _ in program.trace.reads]
+    for position, column in enumerate(table.columns):
+        if isinstance(column, _Mask) and column.padded and position not in read:
+            raise ValueError(
+                f"The groups differ in size, but the {program.role} does not read row[{MASK!r}], so it would count "
+                f"the padding as data. Sum a group's terms as jnp.sum(jnp.where(row[{MASK!r}], terms, 0))."
+            )
