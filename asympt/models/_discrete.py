@@ -11,7 +11,8 @@ from .. import special
 from .._numerics.domains import counts, finite, ordered, positive
 from .._numerics.layout import not_found
 from ..special import random
-from ..special._incomplete import beta_tails
+from ..special._elementary import floats
+from ..special._incomplete import negative_binomial_tails
 from ._mixture import log_mix
 from ._ready import Family, ReadyModel, Start, one_of, predictor
 from ._rough import least_squares, library
@@ -111,8 +112,7 @@ def _negative_binomial_logpdf(y: Array, eta: Array, alpha: Array) -> Array:
 
 
 def _negative_binomial_tails(k: Array, eta: Array, alpha: Array) -> tuple[Array, Array]:
-    odds = alpha * jnp.exp(eta)
-    return beta_tails(*jnp.broadcast_arrays(1 / alpha, k, 1 / (1 + odds), odds / (1 + odds)))
+    return negative_binomial_tails(*floats(k, jnp.exp(eta), alpha, _negative_binomial_logpdf(k, eta, alpha)))
 
 
 _NEGATIVE_BINOMIAL = _on_counts(

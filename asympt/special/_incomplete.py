@@ -71,19 +71,41 @@ def _log_gamma_fraction(a: Array, x: Array) -> Array:
 
 
 @_by_forward_mode
-def _log_beta_fraction(a: Array, b: Array, x: Array, y: Array) -> Array:
-    """log of I_x(a, b) over xᵃyᵇ/B(a, b), for y = 1 − x and x below the mean."""
-    gap = a * y - b * x + 1
+def _log_scaled_beta_fraction(top: Array, bottom: Array, bx: Array, gap: Array, x: Array, smaller: Array) -> Array:
+    """log of I_x(a, b) over xᵃyᵇ/B(a, b), for y = 1 − x and x below the mean.
+
+    a is top/bottom and gap is ay − bx + 1, so either shape may be infinite. `smaller` bounds min(a, b).
+    """
 
     def numerator(n: Array | float) -> Array:
-        return (a + n - 1) * (a + b + n - 1) * n * (b - n) * (x / (a + 2 * n - 1)) ** 2
+        low, high = top + (n - 1) * bottom, top + (2 * n - 1) * bottom
+        return low * (low * x + bottom * bx) * n * (bx - n * x) / (high * high)
 
     def step(n: Array, t: Array) -> Array:
-        own = n + n * (b - n) * x / (a + 2 * n - 1) + (a + n) * (gap + n * (1 + y)) / (a + 2 * n + 1)
-        return own + numerator(n + 1) / t
+        even = n * (bx - n * x) * bottom / (top + (2 * n - 1) * bottom)
+        odd = (top + n * bottom) * (gap + n * (2 - x)) / (top + (2 * n + 1) * bottom)
+        return n + even + odd + numerator(n + 1) / t
 
-    first = a * (a + b) * (b - 1) * (x / (a + 1)) ** 2
-    return -jnp.log(a * gap / (a + 1) + first / _fraction(step, jnp.minimum(a, b)))
+    return -jnp.log(top * gap / (top + bottom) + numerator(1.0) / _fraction(step, smaller))
+
+
+def _log_beta_fraction(lower: Array, a: Any, b: Any, x: Array, y: Array) -> Array:
+    """The log of the lower tail over the kernel, or where not `lower` of the upper tail."""
+    a, b, x, y = (jnp.where(lower, *pair) for pair in [(a, b), (b, a), (x, y), (y, x)])
+    smaller = lax.stop_gradient(jnp.minimum(a, b))
+    return _log_scaled_beta_fraction(a, jnp.ones_like(a), b * x, a * y - b * x + 1, x, smaller)
+
+
+@jax.jit
+def negative_binomial_tails(k: Array, mean: Array, alpha: Array, log_pmf: Array) -> tuple[Array, Array]:
+    """log P(Y < k) and log P(Y ≥ k), given log P(Y = k). The first is log I_p(1/α, k), smooth down to α = 0."""
+    valid = (k <= MAX_SHAPE) & (alpha >= 0)
+    k, p = jnp.where(valid, k, 1.0), 1 / (1 + alpha * mean)
+    q, m = alpha * mean * p, mean * p
+    lower = p * (k + 1) < q + m
+    sides = [(1.0, k), (alpha, 1.0), (k * p, m), (m - k * p + 1, k * p - m + 1), (p, q)]
+    fraction = _log_scaled_beta_fraction(*(jnp.where(lower, *pair) for pair in sides), lax.stop_gradient(k))
+    return _both_tails(log_pmf + jnp.log(k) + fraction, lower, k, valid)
 
 
 def _both_tails(far: Array, lower: Array, x: Array, valid: Array) -> tuple[Array, Array]:
@@ -97,7 +119,7 @@ def _both_tails(far: Array, lower: Array, x: Array, valid: Array) -> tuple[Array
 
 
 @jax.jit
-def gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
+def _gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
     valid = (a > 0) & (a <= MAX_SHAPE) & (x >= 0)
     a, inner = jnp.where(valid, a, 1.0), jnp.where(valid & (x > 0) & (x < np.inf), x, 1.0)
     far = log_gamma_kernel(a, inner) + _log_gamma_fraction(a, inner)
@@ -105,8 +127,8 @@ def gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def beta_tails(a: Array, b: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """y is 1 − x, given apart because it may be known more accurately."""
+def _beta_tails(a: Array, b: Array, x: Array) -> tuple[Array, Array]:
+    y = 1 - x
     valid = (a > 0) & (b > 0) & (jnp.minimum(a, b) <= MAX_SHAPE) & (x >= 0) & (y >= 0)
     position = jnp.where(y == 0, np.inf, x)
     a, b = (jnp.where(valid, shape, 1.0) for shape in (a, b))
@@ -114,30 +136,27 @@ def beta_tails(a: Array, b: Array, x: Array, y: Array) -> tuple[Array, Array]:
     lower = x * (b + 1) < y * (a + 1)
     total = a + b
     kernel = log_gamma_kernel(a, total * x) + log_gamma_kernel(b, total * y) - log_gamma_kernel(total, total)
-    swapped = (jnp.where(lower, *pair) for pair in [(a, b), (b, a), (x, y), (y, x)])
-    return _both_tails(kernel + _log_beta_fraction(*swapped), lower, position, valid)
+    return _both_tails(kernel + _log_beta_fraction(lower, a, b, x, y), lower, position, valid)
 
 
 def log_gammainc(a: ArrayLike, x: ArrayLike) -> Array:
     """log P(a, x), where P(a, x) = ∫₀ˣ tᵃ⁻¹e⁻ᵗ dt / Γ(a) is the gamma law's cdf."""
-    return gamma_tails(*floats(a, x))[0]
+    return _gamma_tails(*floats(a, x))[0]
 
 
 def log_gammaincc(a: ArrayLike, x: ArrayLike) -> Array:
     """log Q(a, x), where Q = 1 − P is the gamma law's upper tail."""
-    return gamma_tails(*floats(a, x))[1]
+    return _gamma_tails(*floats(a, x))[1]
 
 
 def log_betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
     """log I_x(a, b), where I_x(a, b) = ∫₀ˣ tᵃ⁻¹(1 − t)ᵇ⁻¹ dt / B(a, b) is the beta law's cdf."""
-    a, b, x = floats(a, b, x)
-    return beta_tails(a, b, x, 1 - x)[0]
+    return _beta_tails(*floats(a, b, x))[0]
 
 
 def log_betaincc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
     """log(1 − I_x(a, b)), the beta law's upper tail."""
-    a, b, x = floats(a, b, x)
-    return beta_tails(a, b, x, 1 - x)[1]
+    return _beta_tails(*floats(a, b, x))[1]
 
 
 @jax.jit
@@ -146,9 +165,8 @@ def _t_logcdf(t: Array, df: Array) -> Array:
     df, z = jnp.where(valid, df, 1.0), jnp.where(infinite, 0.0, t)
     x, y = df / (df + z * z), z * z / (df + z * z)
     central = y * (df / 2 + 1) < x * 1.5
-    swapped = (jnp.where(central, *pair) for pair in [(0.5, df / 2), (df / 2, 0.5), (y, x), (x, y)])
     # Times |t|, this is the area from 0 to t if that is central, and otherwise the area beyond t.
-    area = t_logpdf(z, df) + _log_beta_fraction(*swapped) - math.log(2)
+    area = t_logpdf(z, df) + _log_beta_fraction(central, 0.5, df / 2, y, x) - math.log(2)
     beyond = jnp.where(central, -1.0, area + jnp.log(jnp.abs(jnp.where(central, 1.0, z))))
     middle = jnp.log(0.5 + jnp.where(central, z, 0.0) * jnp.exp(area))
     value = jnp.where(central, middle, jnp.where(z < 0, beyond, log1mexp(beyond)))

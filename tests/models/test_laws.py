@@ -48,6 +48,7 @@ LAWS = {
     "probit": (models.probit(offset="o"), {"beta": BETA}, stats.bernoulli(special.ndtr(ETA - 0.5))),
     "poisson": (models.poisson(), {"beta": BETA}, stats.poisson(np.e)),
     "negbin": (models.negative_binomial(), {"beta": BETA, "alpha": 0.5}, stats.nbinom(2, 2 / (2 + np.e))),
+    "negbin at 0": (models.negative_binomial(), {"beta": BETA, "alpha": 0.0}, stats.poisson(np.e)),
     "ordinal": (
         models.ordinal([1, 2, 3, 5], link="probit"),
         {"beta": BETA, "cuts": CUTS},
