@@ -70,7 +70,9 @@ def simultaneous_band(estimate: WaldEstimate, level: float = 0.95) -> Band:
     if isinstance(estimate, Bootstrap):
         critical = _bootstrap_critical(estimate.replicates, theta, se, share)
     elif len(theta) > _MAX_SIZE:
-        raise ValueError(f"A band is limited to {_MAX_SIZE:,} numbers, but there are {len(theta):,}. Use a coarser grid.")
+        raise ValueError(
+            f"A band is limited to {_MAX_SIZE:,} numbers, but there are {len(theta):,}. Use a coarser grid."
+        )
     elif is_eager() and np.isnan(estimate.cov).any() and not np.isnan(se).any():
         raise ValueError("A band needs the correlations too. Give the estimate a `cov`, not only `se`.")
     else:

@@ -29,7 +29,9 @@ def _interval(result: "Bootstrap", level: Array, method: str | None) -> Array:
         return jax.vmap(jnp.nanquantile, (1, 0))(values, jnp.broadcast_to(shares, (len(theta), 2)))
 
     if method == "studentised":
-        ends = theta[:, None] - result.own_se[:, None] * quantiles((draws - theta[None, :]) / result.replicate_se, tails[::-1])
+        ends = theta[:, None] - result.own_se[:, None] * quantiles(
+            (draws - theta[None, :]) / result.replicate_se, tails[::-1]
+        )
     elif method == "bca":
         below = (jnp.sum(draws < theta[None, :], 0) + jnp.sum(draws <= theta[None, :], 0)) / (2 * result.usable)
         bias, cubes = ndtri(below)[:, None], result.expected @ result.influences**3
@@ -56,7 +58,15 @@ def summarise(theta: Array, replicates: Array, status: Array) -> dict[str, Any]:
     code = first_status((~estimate_is_valid(status), status), (too_few, Status.FAILED), (True, status))
     cov, se = valid_errors(centred.T @ centred / (count - 1), code)
     replicates = jnp.where(used[:, None], replicates, np.nan)
-    return {"flat": theta, "replicates": replicates, "cov": cov, "flat_se": se, "flat_bias": bias, "code": code, "usable": count}
+    return {
+        "flat": theta,
+        "replicates": replicates,
+        "cov": cov,
+        "flat_se": se,
+        "flat_bias": bias,
+        "code": code,
+        "usable": count,
+    }
 
 
 class Bootstrap(WaldEstimate):

@@ -51,7 +51,9 @@ def _simulated_statistic(key: Array, refit: Refit, functions: Functions) -> Arra
 def _compare(observed: Array, replicates: Array, df: Any, reason: Array, name: str, alternative: str) -> BootstrapTest:
     sign, count = -1.0 if alternative == "less" else 1.0, jnp.sum(~jnp.isnan(replicates))
     # Discrete data give ties, which rounding must not break.
-    slack = 1e-9 * jnp.abs(jnp.nan_to_num(observed, posinf=0.0, neginf=0.0)) + 1e-12 * jnp.nanmedian(jnp.abs(replicates))
+    slack = 1e-9 * jnp.abs(jnp.nan_to_num(observed, posinf=0.0, neginf=0.0)) + 1e-12 * jnp.nanmedian(
+        jnp.abs(replicates)
+    )
     pvalue = (1 + jnp.sum(sign * replicates >= sign * observed - slack)) / (1.0 + count)
     reason = first_status(
         (reason != Status.OK.value, reason),

@@ -16,6 +16,7 @@ from .._numerics.linalg import diagonal, positive_inverse
 from .._numerics.precision import EPS
 from .._numerics.switches import Break
 from .._numerics.tracing import Trace
+from .._solving.program import Program
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve
 from .restriction import Restriction
@@ -108,6 +109,10 @@ class _Composed(Trace):
         return self.call(theta, captured, columns)
 
 
+def has_kinks(program: Program) -> bool:
+    return any(switch.kind is not Break.WALL for switch in program.switches)
+
+
 def solve_eliminated(task: Task, restriction: Restriction, target: Array, metric: Array) -> tuple[Solution, Array]:
     """Solves `task` subject to g(θ) = `target`, from a start that satisfies it.
 
@@ -115,7 +120,7 @@ def solve_eliminated(task: Task, restriction: Restriction, target: Array, metric
     eliminated coordinates that raise each restriction by 1.
     """
     objective, chart, program = task.objective, task.chart, task.objective.program
-    if any(switch.kind is not Break.WALL for switch in program.switches):
+    if has_kinks(program):
         raise ValueError(
             f"The {program.role} has kinks or jumps, so it can only be refitted with named parameters held. Make "
             "the quantity a parameter of its own, or use ap.wald_test or ap.bootstrap."

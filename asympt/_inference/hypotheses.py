@@ -119,7 +119,11 @@ def ratio_weights(variance: Array, model_variance: Array) -> Array:
 @staged
 def _likelihood_ratio(subject: Subject, restriction: Restriction, alternative: str) -> Test:
     subject = lax.stop_gradient(subject).at_optimum()
-    path, count, most = path_from(subject, lax.stop_gradient(restriction)), restriction.count, restriction.most_on_bounds
+    path, count, most = (
+        path_from(subject, lax.stop_gradient(restriction)),
+        restriction.count,
+        restriction.most_on_bounds,
+    )
     stop, reason = restricted_fit(path)
     robust, df, sides = subject.adjusted, subject.df, _boundary(path, stop.u)[0]
     # Only robust tests, and mixtures for several bounds, depend on the covariance.

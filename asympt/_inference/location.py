@@ -22,7 +22,9 @@ def _differences(y: Any, centre: Any, alternative: str) -> Any:
     check_alternative(alternative)
     column = make_column(y, "y")
     if len(column.shape) != 1 or not column.shape[0]:
-        raise ValueError(f"`y` must be a vector of one or more numbers, not shape {column.shape}. Use vmap for a batch.")
+        raise ValueError(
+            f"`y` must be a vector of one or more numbers, not shape {column.shape}. Use vmap for a batch."
+        )
     if np.ndim(centre) or (not is_traced(centre) and not np.isfinite(centre)):
         raise ValueError(f"`centre` must be one finite number, not {centre!r}. For pairs, test their differences.")
     return column.read() - centre
@@ -67,7 +69,9 @@ def _signed_rank(x: Array, alternative: str) -> Test:
             return (law + lax.dynamic_slice(jnp.pad(law, (2 * n, 0)), [2 * n - rank], [len(law)])) / 2, None
 
         law = lax.scan(add, jnp.asarray(values == 0, float), doubled)[0]
-        pvalue = _from_tails(*(jnp.sum(jnp.where(tail, law, 0.0)) for tail in (values >= total, values <= total)), alternative)
+        pvalue = _from_tails(
+            *(jnp.sum(jnp.where(tail, law, 0.0)) for tail in (values >= total, values <= total)), alternative
+        )
     else:
         z = (2 * total - jnp.sum(doubled)) / jnp.sqrt(jnp.sum(doubled.astype(float) ** 2))
         pvalue = sided_tail(z, None, alternative)

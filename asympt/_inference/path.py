@@ -103,16 +103,26 @@ class Path(NamedTuple):
         """The derivative of the restricted optimum in t, by the envelope theorem."""
         return jax.jvp(self._value, (stop.u,), (stop.push,))[1]
 
+    def _start(self, last: Stop, t: Array) -> tuple[Array, Array]:
+        """The better of the predicted point and the last one, each moved onto the restriction, and its value."""
+        chart, coordinates, target = self.task.chart, self.restriction.coordinates, self.target(t)
+
+        def restrict(u: Array) -> Array:
+            if coordinates is None:
+                return meet(self.restriction, target, chart, u, self.metric)
+            return jnp.clip(u.at[coordinates].set(target), chart.lower, chart.upper)
+
+        predicted = stay_inside(chart, last.u, last.u + (t - last.t) * last.velocity)
+        starts = jax.vmap(restrict)(jnp.stack([predicted, last.u]))
+        values = jax.vmap(self._value)(starts)
+        stay = (values[1] > values[0]) | jnp.isnan(values[0])
+        return jnp.where(stay, starts[1], starts[0]), jnp.where(stay, values[1], values[0])
+
     def visit(self, last: Stop, t: Array) -> Stop:
         task, chart, restriction, target = self.task, self.task.chart, self.restriction, self.target(t)
         coordinates, direction = restriction.coordinates, self.end - self.centre
-        start = stay_inside(chart, last.u, last.u + (t - last.t) * last.velocity)
-        if coordinates is None:
-            start = meet(restriction, target, chart, start, self.metric)
-        else:
-            start = jnp.clip(start.at[coordinates].set(target), chart.lower, chart.upper)
+        start, first = self._start(last, t)
         # Looking first keeps a step out of the function's domain from calling for the solver's long program.
-        first = self._value(start)
         usable = jnp.isfinite(first) & (self.status == Status.OK.value)
         trial = task._replace(start=jnp.where(usable, start, np.nan))
         if coordinates is None:
@@ -184,7 +194,9 @@ def restricted_fit(path: Path) -> tuple[Stop, Array]:
     end = lanes.iterate(running, advance, _State(origin, unreached, jnp.ones(()), jnp.array(0), jnp.array(0)))
     final, chart = end.final, path.task.chart
     impossible = (final.status == Fault.NOT_FINITE.value) & (final.value == -np.inf) & (end.failures == 0)
-    regular = path.restriction.function is None or independent(path.restriction.box_jacobian(chart, final.u), path.metric)
+    regular = path.restriction.function is None or independent(
+        path.restriction.box_jacobian(chart, final.u), path.metric
+    )
     reason = first_status(
         (path.status != Status.OK.value, path.status),
         (path.limit() < 1, Fault.INFEASIBLE),

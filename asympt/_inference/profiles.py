@@ -60,7 +60,11 @@ def _reach(profile: _Profile, direction: Array, read: Callable[[Path, Stop], Rea
     """The value of g at which `read` reaches 1 along `direction`, and the `Status` or `Fault`."""
     path = profile.path._replace(end=profile.path.centre + direction)
     t, reason = crossing(path, lambda stop: read(path, stop), may_jump=may_jump)
-    point, coordinates, chart = path.centre + t * (path.end - path.centre), path.restriction.coordinates, path.task.chart
+    point, coordinates, chart = (
+        path.centre + t * (path.end - path.centre),
+        path.restriction.coordinates,
+        path.task.chart,
+    )
     if coordinates is not None:
         point = jnp.clip(point, jnp.asarray(chart.lower)[coordinates], jnp.asarray(chart.upper)[coordinates])
     return jnp.where((direction == 0) & (t == np.inf), path.centre, point), reason

@@ -21,6 +21,7 @@ from .._numerics.arguments import whole_number
 from .._numerics.data import Column, as_table
 from .._numerics.kept import Kept
 from .._numerics.layout import ravel
+from .._solving.fisher import Fisher
 from .._solving.model import Model
 from .._solving.solution import Task
 
@@ -52,13 +53,18 @@ class Refit(NamedTuple):
         """The fit to a sample drawn at `theta`, with the same covariates."""
         model, objective = functions.model, self.task.objective
         layout, treedef = objective.program.layout, jax.tree.structure(self.data)
-        drawn = model.simulate(key, layout.unravel(self.theta), objective.length if model.response is None else self.data)
+        drawn = model.simulate(
+            key, layout.unravel(self.theta), objective.length if model.response is None else self.data
+        )
         if jax.tree.structure(drawn) != treedef:
             raise ValueError("The model draws data of another structure than it was fitted to. Give it a `response`.")
         columns = tuple(
-            column.reshape(old.shape) for column, old in zip(objective.program.read(as_table(drawn)), objective.columns, strict=True)
+            column.reshape(old.shape)
+            for column, old in zip(objective.program.read(as_table(drawn)), objective.columns, strict=True)
         )
-        task = self.restarted(self.task._replace(objective=dataclasses.replace(objective, columns=columns)), drawn, functions)
+        task = self.restarted(
+            self.task._replace(objective=dataclasses.replace(objective, columns=columns)), drawn, functions
+        )
         numbers = finish(self.method, task, self.method.run(task, self.covariance), self.covariance)
         return Fit(layout, numbers, Kept((Setting(model, drawn, None, None, task), self.method, self.covariance)))
 
@@ -66,7 +72,9 @@ class Refit(NamedTuple):
 def require_simulation(fit: Fit) -> None:
     problem = fit.setting.problem
     if not isinstance(problem, Model) or (problem.support is None and problem.sample is None):
-        raise ValueError("A parametric bootstrap draws from the fit, which needs an ap.Model with `support` or `sample`.")
+        raise ValueError(
+            "A parametric bootstrap draws from the fit, which needs an ap.Model with `support` or `sample`."
+        )
     if isinstance(fit.setting.weights, Frequency):
         raise ValueError("A parametric bootstrap draws each observation, so repeat the rows in place of ap.Frequency.")
 
@@ -85,13 +93,15 @@ def _cells(column: Column) -> Any:
 
 
 def make_refit(fit: Fit, simulated: bool, steps: int | None) -> tuple[Refit, Functions]:
-    setting, method, solution = fit.setting, fit.method, fit.solution
+    setting, method, solution = fit.setting, fit.method.estimator, fit.solution
     task, objective, n = setting.task, setting.task.objective, setting.table.n
     if not objective.program.whole_sample:
         weights = None if setting.weights is None or objective.weights is None else objective.weights[:n]
         objective = dataclasses.replace(objective, columns=tuple(c[:n] for c in objective.columns), weights=weights)
 
     def unpadded(part: Any) -> Any:
+        if isinstance(part, Fisher):
+            return dataclasses.replace(part, given=tuple(column[:n] for column in part.given))  # type: ignore[call-arg]
         return jax.tree.map(lambda codes: codes[: objective.length], part) if isinstance(part, BoundCluster) else part
 
     own_start = has_own_start(fit)
@@ -102,7 +112,9 @@ def make_refit(fit: Fit, simulated: bool, steps: int | None) -> tuple[Refit, Fun
     start = task.start if own_start else jnp.where(solution.at_bound, task.start, solution.point)
     init = setting.init if own_start and is_start_function(setting.init) else None
     data = jax.tree.map(_cells, setting.table.tree) if simulated or init is not None else None
-    method, covariance = jax.tree.map(unpadded, (method, fit.covariance), is_leaf=lambda x: isinstance(x, BoundCluster))
+    method, covariance = jax.tree.map(
+        unpadded, (method, fit.covariance), is_leaf=lambda x: isinstance(x, BoundCluster | Fisher)
+    )
     refit = Refit(task._replace(objective=objective, start=start), method, covariance, fit.flat, data)
     refit = jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, refit)
     return refit, Functions(setting.problem if simulated else None, init)

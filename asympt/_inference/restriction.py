@@ -87,7 +87,9 @@ def _from_positions(fit: WaldEstimate, positions: np.ndarray, values: Any, what:
     target, chart = np.zeros(len(positions)) if values is None else values, _chart(fit)
     known = values is not None and not is_traced(values)
     if known and not np.isfinite(target).all():
-        raise ValueError(f"In `{what}`, {fit.labels[positions[np.argmin(np.isfinite(target))]]} is not a finite number.")
+        raise ValueError(
+            f"In `{what}`, {fit.labels[positions[np.argmin(np.isfinite(target))]]} is not a finite number."
+        )
     if not isinstance(fit, Fit) or chart is None:
         return Restriction(None, (), positions, None, target, 0)
     places = [chart.box_position(p) for p in positions]

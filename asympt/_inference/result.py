@@ -32,6 +32,7 @@ class Fault(enum.IntEnum):
     NO_REFITS = 110
     NO_STATISTIC = 111
     NO_VARIATION = 112
+    NO_MOMENTS = 113
 
 
 _FAULTS = {
@@ -81,6 +82,10 @@ _FAULTS = {
     ),
     Fault.NO_REFITS: (Status.FAILED, "Most of the bootstrap's refits failed."),
     Fault.NO_STATISTIC: (Status.FAILED, "The test gives no statistic on the data themselves. Run it alone to see why."),
+    Fault.NO_MOMENTS: (
+        Status.NO_EXPECTATION,
+        "The indicators' variance could not be integrated. Check that the density integrates to one over `support`.",
+    ),
     Fault.NO_VARIATION: (Status.BAD_VARIANCE, "What is tested does not vary over the rows, so there is no test."),
 }
 _BAD_INPUT = (Fault.DEPENDENT, Fault.INFEASIBLE, Fault.TOO_FEW_CLUSTERS)

@@ -66,7 +66,7 @@ class Subject(eqx.Module):
     @property
     def adjusted(self) -> bool:
         """Whether the criterion's drop needs weights to be χ², because its curvature is not the precision."""
-        return self.sandwiched and not (isinstance(self.method, Gmm) and self.method.efficient)
+        return self.sandwiched and not self.method.efficient
 
     @property
     def scaled(self) -> bool:

@@ -35,7 +35,9 @@ class Units(eqx.Module):
 
     def multipliers(self, key: Array) -> Array:
         """Independent gamma multiplicities, with mean and variance `expected`."""
-        return jnp.where(self.expected > 0, jax.random.gamma(key, jnp.where(self.expected > 0, self.expected, 1.0)), 0.0)
+        return jnp.where(
+            self.expected > 0, jax.random.gamma(key, jnp.where(self.expected > 0, self.expected, 1.0)), 0.0
+        )
 
     def spread(self, multiplicities: Array) -> Array:
         """How often each row occurs."""

@@ -1,0 +1,174 @@
+"""Two fits to the same rows, tested against each other; and many, set side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._covariance.base import Robust, Variance, influence
+from .._covariance.independent import Heteroskedastic
+from .._fitting.estimate import WaldEstimate
+from .._fitting.result import Fit
+from .._numerics.layout import not_found
+from .._numerics.linalg import diagonal, unit_diagonal
+from .._numerics.report import Report
+from .._numerics.staging import is_traced, staged
+from .._numerics.sums import weigh
+from .._solving.status import Status, estimate_is_valid, first_status
+from .references import chi2_tail
+from .restriction import positions_of
+from .result import Fault, Test, announced, check_alternative, make_test, sided_tail
+from .subject import Subject, as_subject
+
+_CORRECTIONS = ("none", "aic", "bic")
+
+
+def _pair(first: Fit, second: Fit, what: str) -> tuple[Subject, Subject]:
+
+    subjects = as_subject(first, what), as_subject(second, what)
+    if first.flat.ndim > 1 or second.flat.ndim > 1:
+        raise TypeError(f"{what} takes single fits. Use vmap for batches.")
+    counts = [
+        fit.setting.task.objective.length if fit.setting.problem.whole_sample else fit.setting.table.n
+        for fit in (first, second)
+    ]
+    if counts[0] != counts[1]:
+        raise ValueError(f"{what} needs fits to the same rows, but these have {counts[0]} and {counts[1]} terms.")
+    weights = [subject.task.objective.weights for subject in subjects]
+    if not is_traced(weights):
+        a, b = (np.ones(counts[0]) if w is None else np.asarray(w)[: counts[0]] for w in weights)
+        if not np.array_equal(a, b):
+            raise ValueError(f"{what} needs fits with the same weights.")
+    return subjects
+
+
+def _sum_variance(subjects: Sequence[Subject], rows: Sequence[Array], centre: bool) -> tuple[Array, Variance]:
+    """The sum of the differences of the two fits' `rows`, and its variance under the dependence that either allows."""
+    dependent = [
+        s for s in subjects if isinstance(s.covariance, Robust) and not isinstance(s.covariance, Heteroskedastic)
+    ]
+    subject = (dependent or subjects)[0]
+    covariance, objective = subject.covariance if dependent else Heteroskedastic(0), subject.task.objective
+    assert isinstance(covariance, Robust)
+    # The fits may be padded to different lengths.
+    a, b = (jnp.pad(r[: objective.length], ((0, max(objective.length - len(r), 0)), (0, 0))) for r in rows)
+    total = jnp.sum(weigh(a - b, objective.weights), 0)
+    return total, covariance.of_sum(a - b - (total / objective.mass)[None, :] if centre else a - b, objective)
+
+
+@staged
+def _hausman(subjects: tuple[Subject, Subject], positions: tuple[Array, Array]) -> Test:
+    pairs = list(zip(subjects, positions, strict=True))
+    rows = [influence(s.task, s.solution)[:, p] for s, p in pairs]
+    found, objective = _sum_variance(subjects, rows, False)[1], subjects[0].task.objective
+    gap = subjects[0].solution.theta[positions[0]] - subjects[1].solution.theta[positions[1]]
+    # In units of the estimates' own variance, so that no result depends on how the parameters are measured.
+    scaled, scale = unit_diagonal(sum(s.cov[p][:, p] for s, p in pairs))
+    held = diagonal(scaled) == 0
+    whitener = jnp.linalg.inv(jnp.linalg.cholesky(scaled + jnp.diag(held.astype(float)))) / scale[None, :]
+    bends, vectors = jnp.linalg.eigh(whitener @ found.matrix @ whitener.T)
+    # Directions in which the two agree to first order still differ by O(1/n), which must not count as a test.
+    units = objective.count if found.df is None else found.df + 1
+    kept = (bends > bends[-1] / jnp.sqrt(units)) & (bends > 1e-12)
+    statistic, df = jnp.sum(jnp.where(kept, (whitener @ gap @ vectors) ** 2 / bends, 0.0)), jnp.sum(kept)
+    reason = first_status(*((s.code != Status.OK.value, s.code) for s in subjects), (df == 0, Fault.NO_VARIATION))
+    return make_test("Hausman test", statistic, df, chi2_tail(statistic, df, found.df), reason)
+
+
+def hausman_test(first: Fit, second: Fit, names: Sequence[str] | str | None = None) -> Test:
+    """Hausman's (1978) test that two estimators have the same limit: δᵀV⁺δ for their difference δ.
+
+    V is the variance of the difference of their influences, with the clusters or lags of either fit, so neither
+    need be efficient. Directions in which V is negligible are left out of `df`. The fits must be to the same rows,
+    in the same order. `names` are the parameters to compare, by default all that they share.
+    """
+    subjects = _pair(first, second, "Hausman's test")
+    if names is None:
+        # Labels come first, because `beta[1]` need not multiply the same column in both.
+        labelled = all(fit.labels != fit.layout.names for fit in (first, second))
+        ours, theirs = (fit.labels if labelled else fit.layout.names for fit in (first, second))
+        names = [name for name in ours if name in theirs]
+    names = [names] if isinstance(names, str) else list(names)
+    if not names:
+        raise ValueError(f"There is no parameter to compare: the fits have {first.names} and {second.names}.")
+    positions = positions_of(first, names), positions_of(second, names)
+    if len(positions[0]) != len(positions[1]):
+        raise ValueError(f"{names} are {len(positions[0])} numbers in one fit and {len(positions[1])} in the other.")
+    return announced(_hausman(subjects, positions))
+
+
+@staged
+def _vuong(subjects: tuple[Subject, Subject], correction: str, alternative: str) -> Test:
+    rows = [s.task.objective.terms(s.solution.theta)[:, None] for s in subjects]
+    total, found = _sum_variance(subjects, rows, True)
+    objective, extra = subjects[0].task.objective, subjects[0].task.free_count - subjects[1].task.free_count
+    per_parameter = {"none": 0.0, "aic": 1.0, "bic": jnp.log(objective.count) / 2}[correction]
+    sd, size = jnp.sqrt(found.matrix[0, 0]), jnp.sqrt(objective.gram(rows[0])[0, 0])
+    statistic = (total[0] - extra * per_parameter * objective.mass / objective.count) / sd
+    reason = first_status(
+        *((~estimate_is_valid(s.code), s.code) for s in subjects), (sd < 1e-8 * size, Fault.NO_VARIATION)
+    )
+    return make_test("Vuong test", statistic, np.nan, sided_tail(statistic, found.df, alternative), reason, alternative)
+
+
+def vuong_test(first: Fit, second: Fit, *, correction: str = "none", alternative: str = "two-sided") -> Test:
+    """Vuong's (1989) test that two non-nested models are equally far from the truth: Σmᵢ/√Σ(mᵢ − m̄)².
+
+    mᵢ is row i's log-density under `first` less that under `second`, so a positive statistic favours `first`. Both
+    must be densities of the same response, with all constants. `correction` may be `"aic"` or `"bic"`. The normal
+    reference does not hold for nested models, nor for overlapping ones that are both right.
+    """
+    subjects = _pair(first, second, "Vuong's test")
+    check_alternative(alternative)
+    if correction not in _CORRECTIONS:
+        raise ValueError(not_found(correction, _CORRECTIONS, "correction"))
+    for fit in (first, second):
+        if not fit.setting.problem.is_likelihood:
+            raise ValueError(f"Vuong's test compares log-likelihoods, not a {fit.setting.problem.role}.")
+    return announced(_vuong(subjects, correction, alternative))
+
+
+def _facts(fit: WaldEstimate) -> dict[str, str]:
+    facts = {"status": fit.status.name}
+    if isinstance(fit, Fit):
+        facts["n"] = f"{fit.n:,}"
+        if fit.setting.problem.is_likelihood and fit.ok:
+            facts |= {"log-likelihood": f"{fit.loglik:.3f}", "AIC": f"{fit.aic:.3f}", "BIC": f"{fit.bic:.3f}"}
+    return facts
+
+
+def compare(fits: Mapping[str, WaldEstimate] | Sequence[WaldEstimate]) -> Report:
+    """Estimates side by side, with their errors in brackets, as text that also has `to_html` and `to_latex`.
+
+    `fits` is a dict from headings to fits, bootstraps or other estimates, or a list of them.
+    """
+    if isinstance(fits, WaldEstimate) or not len(fits):
+        raise ValueError("`compare` needs a dict or a list of one or more fits.")
+    named = dict(fits) if isinstance(fits, Mapping) else {f"({i})": fit for i, fit in enumerate(fits, 1)}
+    for heading, fit in named.items():
+        if not isinstance(fit, WaldEstimate) or is_traced(fit.flat) or fit.flat.ndim != 1:
+            raise TypeError(f"{heading!r} must be one concrete fit or estimate.")
+    cells = [
+        {
+            label: (f"{x:.5g}", f"({se:.4g})")
+            for label, x, se in zip(fit.labels, fit.flat.tolist(), fit.flat_se.tolist(), strict=True)
+        }
+        for fit in named.values()
+    ]
+    rows = [
+        [label * (line == 0), *(column.get(label, ("", ""))[line] for column in cells)]
+        for label in dict.fromkeys(label for column in cells for label in column)
+        for line in (0, 1)
+    ]
+    facts = [_facts(fit) for fit in named.values()]
+    shown = [name for name in ("n", "log-likelihood", "AIC", "BIC") if any(name in column for column in facts)]
+    shown += ["status"] * any(column["status"] != "OK" for column in facts)
+    rows += [[name, *(column.get(name, "") for column in facts)] for name in shown]
+    notes = [
+        f"{heading}: {fit.covariance.describe(float(fit.numbers.detail))}."
+        for heading, fit in named.items()
+        if isinstance(fit, Fit)
+    ]
+    return Report([], ["", *map(str, named)], rows, ["Standard errors are in brackets.", *notes])

@@ -1,0 +1,35 @@
+"""Profile likelihoods."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def profile(curve: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """The deviance of a `profile_curve`, with the line below which the profile interval lies."""
+    ax = style.axes(ax)
+    ax.plot(np.asarray(curve.values), np.asarray(curve.deviance), color=style.colour(0))
+    ax.axhline(float(curve.threshold), label=f"{100 * curve.level:g}% level", **style.REFERENCE)
+    ax.plot(float(curve.estimate), 0.0, style.marker(0), color=style.colour(0))
+    return style.finish(ax, curve.name, "deviance")
+
+
+def contours(*regions: Any, ax: "Axes | None" = None) -> "Axes":
+    """The edges of one or more results of `profile_contour`, around the estimate. An open side is left undrawn."""
+    if not regions:
+        raise ValueError("Give one or more results of ap.profile_contour.")
+    ax = style.axes(ax)
+    for index, region in enumerate(regions):
+        points = np.concatenate([region.points, region.points[:1]])
+        ax.plot(
+            *np.where(np.isfinite(points), points, np.nan).T,
+            color=style.colour(index),
+            label=f"{100 * region.level:g}%",
+        )
+        ax.plot(*np.asarray(region.estimate), "+", color=style.REFERENCE["color"])
+    return style.finish(ax, *regions[0].names)
