@@ -1,0 +1,73 @@
+"""The usual mistakes each get a sentence that names the cause."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import asympt as ap
+
+Y = np.array([0.5, 1.5, 2.0, 4.0])
+DATA = {"y": Y, "x": np.column_stack([np.ones(4), Y**2])}
+
+
+def normal(t, y):
+    return jax.scipy.stats.norm.logpdf(y, t["mu"], t["sigma"])
+
+
+START = {"mu": 0, "sigma": 1}
+
+
+@pytest.mark.parametrize(
+    ("logpdf", "data", "init", "match"),
+    [
+        (lambda t, y: -np.exp(y - t), Y, 0, "Use jax.numpy"),
+        (lambda t, y: -math.exp(y - t), Y, 0, "`math` functions"),
+        (lambda t, y: t - y if y > t else y - t, Y, 0, "jnp.where"),
+        (lambda t, y: -((y - t) ** 2), Y, [0, 0], r"one number, but it returns shape \(2,\)"),
+        (lambda t, y: -jnp.sum((Y - t) ** 2), Y, 0, "does not use its second argument"),
+        (lambda t, r: -((r["y"] - r["x"] @ t) ** 2), DATA, np.zeros(3), r"theta \(3,\).*x \(2,\)"),
+        (lambda t, y: -((y - t[0]) ** 2) - t[2] ** 2, Y, np.zeros(2), "element 2 of an array of shape"),
+        (normal, Y, {"mu": 0, "sigam": 1}, "'sigma'. Did you mean 'sigam'"),
+        (normal, [1, np.nan, 2, np.inf], START, "rows 1 and 3"),
+        (normal, [], START, "no rows"),
+        (normal, Y, {"mu": "a", "sigma": 1}, "real numbers"),
+        (normal, Y, {"mu": np.nan, "sigma": 1}, "mu is nan"),
+        (lambda t, y: -((y.astype("float32") - t) ** 2), Y, 0, "float32"),
+        (lambda t, y: jnp.log(y - 1) - (y - t) ** 2, Y, 0, "not finite at `init`, in row 0"),
+    ],
+)
+def test_mistake_in_the_model_or_data(logpdf, data, init, match):
+    with pytest.raises((TypeError, ValueError), match=match):
+        ap.fit(ap.Model(logpdf), data, init)
+
+
+@pytest.mark.parametrize(
+    ("constraints", "init", "options", "match"),
+    [
+        ({"sigma": ap.positive}, {"mu": 0, "sigma": -1}, {}, r"sigma is -1, which is outside its domain \[0, inf\]"),
+        ({"sgima": ap.positive}, START, {}, "Did you mean 'sigma'"),
+        ({"sigma": "positive"}, START, {}, "must be a domain"),
+        ({"sigma": ap.simplex}, START, {}, "sigma needs a vector"),
+        (None, START, {"fixed": {"nu": 1}}, "no parameter 'nu'"),
+        (None, START, {"cov": "sandwhich"}, "Did you mean 'sandwich'"),
+        (None, START, {"cov": ap.Cluster([1, 2])}, "4 rows"),
+        (None, START, {"weights": ap.Frequency([1, -1, 1, 1])}, "negative in row 1"),
+    ],
+)
+def test_mistake_in_the_options(constraints, init, options, match):
+    with pytest.raises((TypeError, ValueError), match=match):
+        ap.fit(ap.Model(normal, constraints=constraints), Y, init, **options)
+
+
+def test_float64_off_is_refused():
+    with jax.enable_x64(False), pytest.raises(RuntimeError, match="float64"):
+        ap.fit(ap.Model(normal), Y, START)
+
+
+def test_names_stay_text_in_html_and_latex():
+    summary = ap.Estimate({"<b>&_$": 1.0}, se={"<b>&_$": 0.5}).summary()
+    assert "&lt;b&gt;&amp;" in summary.to_html() and "<b>" not in summary.to_html()
+    assert r"\textless{}b\textgreater{}\&\_\$" in summary.to_latex()
