@@ -12,6 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from .data import Table
 from .layout import Layout, not_found, path_name
 from .precision import refuse_low_precision
+from .replacements import eval_with_replacements
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +123,8 @@ def trace(
     values = [closed.consts[i] for i in order]
 
     def explicit(theta: Any, given: list[Any], *columns: Any) -> Any:
-        return jax.core.eval_jaxpr(closed.jaxpr, [given[order.index(i)] for i in range(len(order))], theta, *columns)
+        constants = [given[order.index(i)] for i in range(len(order))]
+        return eval_with_replacements(closed.jaxpr, constants, theta, *columns)
 
     theta, *columns = closed.in_avals
     opened = jax.make_jaxpr(explicit)(theta, [jax.typeof(v) for v in values], *columns).jaxpr

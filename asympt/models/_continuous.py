@@ -10,8 +10,8 @@ from jax import Array
 
 from .. import special
 from .._numerics.domains import interval, positive, real
+from .._numerics.gamma_ratios import LOG_ROOT_TWO_PI, log_gamma_kernel
 from ..special import random
-from ..special._gamma import LOG_ROOT_TWO_PI, log_gamma_kernel
 from ._ready import Family, ReadyModel, Start, predictor, require_positive
 from ._rough import fitted, least_deviations, least_squares, library, or_else, root_mean_square, spread
 

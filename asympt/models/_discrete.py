@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from .. import special
 from .._numerics.domains import counts, finite, ordered, positive
+from .._numerics.incomplete import negative_binomial_tails
 from .._numerics.layout import not_found
+from .._numerics.stable import floats
 from ..special import random
-from ..special._elementary import floats
-from ..special._incomplete import negative_binomial_tails
 from ._mixture import log_mix
 from ._ready import Family, ReadyModel, Start, one_of, predictor
 from ._rough import least_squares, library

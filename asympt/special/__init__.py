@@ -1,7 +1,8 @@
 """Special functions whose derivatives are right where JAX's are wrong or missing, and exact samplers."""
 
-from . import random
-from ._elementary import (
+from .._numerics.gamma_ratios import betaln, log_rising_product, t_logpdf
+from .._numerics.incomplete import log_betainc, log_betaincc, log_gammainc, log_gammaincc, t_logcdf
+from .._numerics.stable import (
     boxcox,
     exprel,
     inv_boxcox,
@@ -13,8 +14,7 @@ from ._elementary import (
     xlog1py,
     xlogy,
 )
-from ._gamma import betaln, log_rising_product, t_logpdf
-from ._incomplete import log_betainc, log_betaincc, log_gammainc, log_gammaincc, t_logcdf
+from . import random
 from ._normal import log_ndtr, log_ndtr_between, ndtri_exp
 
 __all__ = [

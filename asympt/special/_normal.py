@@ -10,8 +10,8 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
 from .._numerics.elementary import polynomial
-from ._elementary import above, floats, is_infinite, log1mexp
-from ._gamma import LOG_ROOT_TWO_PI
+from .._numerics.gamma_ratios import LOG_ROOT_TWO_PI
+from .._numerics.stable import above, floats, is_infinite, log1mexp
 
 _FAR = 15.0
 # Far to the left, Φ(−t)/φ(t) = (1 − S/t²)/t, where S is this series in 1/t².

@@ -17,10 +17,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._numerics.elementary import log, log1p, polynomial
+from .._numerics.gamma_ratios import LOG_ROOT_TWO_PI, log_gamma_kernel, stirling_series
+from .._numerics.incomplete import log_gammainc
+from .._numerics.stable import exprel, within
 from .._numerics.staging import staged
-from ._elementary import exprel, within
-from ._gamma import LOG_ROOT_TWO_PI, log_gamma_kernel, stirling_series
-from ._incomplete import log_gammainc
 from ._normal import log_ndtr, ndtri_exp
 from ._streams import first_accepted, gaussian, number, polar, streams, unit
 

@@ -42,7 +42,7 @@ CASES = {
     "log_ndtr": (_log_ndtr, [0, -3, -14.9, -15.1, -1e4, 6, 30]),
     "boxcox": (lambda x, k: mp.log(x) * mp.hyp1f1(1, 2, k * mp.log(x)), [(3, 0), (1, 0), (0.01, 1e-9), (50, -2)]),
     "inv_boxcox": (lambda y, k: mp.exp(y * mp.hyp2f1(1, 1, 2, -k * y)), [(2, 0), (0, 0.5), (3, -0.2)]),
-    "betaln": (lambda a, b: mp.log(mp.beta(a, b)), [(3, 3), (1, 1), (8, 8), (10, 0.01), (1e9, 2), (1e7, 3e7)]),
+    "betaln": (lambda a, b: mp.log(mp.beta(a, b)), [(3, 3), (1, 1), (5, 5), (10, 0.01), (1e9, 2), (1e7, 3e7)]),
     "log_rising_product": (
         lambda k, s: mp.loggamma(k + 1 / s) - mp.loggamma(1 / s) + k * mp.log(s),
         [(3, 1), (40, 0.1), (7, 1e-9), (1e5, 0.01), (0.5, 30)],

@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from ._elementary import floats, log1mexp
-from ._gamma import log_gamma_kernel, t_logpdf
+from .gamma_ratios import log_gamma_kernel, t_logpdf
+from .stable import floats, log1mexp
 
 # The fractions need about 20·shape^⅓ terms, so larger shapes give NaN instead of a long wait.
 MAX_SHAPE = 1e12

@@ -6,13 +6,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._numerics.elementary import _BERNOULLI, _STIRLING_FROM, polynomial
-from ._elementary import above, floats, log1prel, univariate, within
+from .elementary import _BERNOULLI, _STIRLING_FROM, polynomial
+from .stable import above, floats, log1prel, univariate, within
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _STIRLING = [b / ((2 * k + 2) * (2 * k + 1)) for k, b in enumerate(_BERNOULLI)]
 
 
+def _stirling(x: Array) -> Array:
+    return (x - 0.5) * jnp.log(x) - x + LOG_ROOT_TWO_PI
+
+
+@univariate
 def stirling_series(r: Array) -> Array:
     return r * polynomial(_STIRLING, r * r)
 
@@ -22,8 +27,7 @@ def stirling_error(r: Array) -> Array:
     """log Γ(x) − (x − ½)·log x + x − log √(2π) at x = 1/r, smooth down to r = 0."""
     small = above(r, 1 / _STIRLING_FROM)
     x = 1 / jnp.where(small, r, 1.0)
-    direct = lax.lgamma(x) - (x - 0.5) * jnp.log(x) + x - LOG_ROOT_TWO_PI
-    return jnp.where(small, direct, stirling_series(r))
+    return jnp.where(small, lax.lgamma(x) - _stirling(x), stirling_series(r))
 
 
 def deviance(a: Array, x: Array) -> Array:
@@ -39,11 +43,19 @@ def log_gamma_kernel(a: Array, x: Array) -> Array:
 
 
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:
-    """log B(a, b) for positive a and b, however large or unequal."""
+    """log |B(a, b)|, accurate however large or unequal positive a and b are."""
     a, b = floats(a, b)
-    errors = stirling_error(1 / a) + stirling_error(1 / b) - stirling_error(1 / (a + b))
+    first, second = lax.lgamma(a), lax.lgamma(b)
+    direct = first + second - lax.lgamma(a + b)
+    large = above(a + b, _STIRLING_FROM) & above(a, 0.0) & above(b, 0.0)
+    a, b = jnp.where(large, a, 1.0), jnp.where(large, b, 1.0)
+
+    def error(x: Array, lgamma: Array) -> Array:
+        return jnp.where(above(x, _STIRLING_FROM), stirling_series(1 / x), lgamma - _stirling(x))
+
+    errors = error(a, first) + error(b, second) - stirling_series(1 / (a + b))
     powers = (a - 0.5) * jnp.log1p(b / a) + (b - 0.5) * jnp.log1p(a / b)
-    return errors + LOG_ROOT_TWO_PI - 0.5 * jnp.log(a + b) - powers
+    return jnp.where(large, errors + LOG_ROOT_TWO_PI - 0.5 * jnp.log(a + b) - powers, direct)
 
 
 def log_rising_product(k: ArrayLike, step: ArrayLike) -> Array:
