@@ -1,0 +1,118 @@
+"""Rejection sampling of whole arrays, at little more than the cost of one proposal for each element."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from .elementary import log, polynomial
+from .lanes import any_lane
+
+_ROWS = 16
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
+
+
+def uniform(key: Array, shape: Sequence[int]) -> Array:
+    """Uniform on (0, 1), with neither end."""
+    return jax.random.uniform(key, shape, np.float64) + 2.0**-53
+
+
+def normal_from(u: Array, v: Array) -> Array:
+    """Box and Muller's transform. The sine is its series, which XLA vectorises and its own sine it does not."""
+    angle = np.pi * (v - 0.5)
+    return jnp.sqrt(-2 * log(u)) * angle * polynomial(_SINE, angle * angle)
+
+
+@jax.jit
+def threefry(k0: Array, k1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
+    """JAX's generator, Threefry-2x32-20 (Salmon et al., 2011). Unlike JAX's loop, this form runs in registers."""
+    keys = k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)
+    x0, x1 = x0 + k0, x1 + k1
+    for i in range(1, 6):
+        for turn in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
+            x0 = x0 + x1
+            x1 = x0 ^ ((x1 << turn) | (x1 >> (32 - turn)))
+        x0, x1 = x0 + keys[i % 3], x1 + keys[(i + 1) % 3] + i
+    return x0, x1
+
+
+def _uniforms_at(words: Array, places: Array, number: Array | int, count: int) -> Iterator[Array]:
+    """`count` uniforms for each place, in round `number`, from the key `words` of its column."""
+    for j in range(count):
+        high, low = (
+            x.astype(np.uint64) for x in threefry(words[:1], words[1:], places, jnp.uint32(number * count + j))
+        )
+        # 52 random bits under the exponent of 1.
+        bits = (high << 20) | (low >> 12) | np.uint64(1023 << 52)
+        yield lax.bitcast_convert_type(bits, np.float64) - (1 - 2.0**-53)
+
+
+@functools.cache
+def _column_sampler(propose: Callable[..., Array], count: int, rows: int) -> Callable[..., Array]:
+    """Fills (rows, …) from two key words and each column's first place. All arguments broadcast to that shape."""
+
+    @custom_vmap
+    def fill(words: Array, places: Array, *grids: Array) -> Array:
+        row = np.arange(rows, dtype=np.uint32).reshape(-1, *[1] * (places.ndim - 1))
+
+        def another_round(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            # A proposal is placed in the next round; in the same one, XLA would compute it again for every row.
+            number, draws, waiting, proposed = state
+            draws = jnp.where(row == waiting, proposed, draws)
+            waiting = jnp.min(jnp.where(jnp.isnan(draws), row, np.uint32(rows)), axis=0, keepdims=True)
+            chosen = [jnp.take_along_axis(g, waiting, 0, mode="clip") if len(g) > 1 else g for g in grids]
+            return number + 1, draws, waiting, propose(*_uniforms_at(words, places, number, count), *chosen)
+
+        draws = propose(*_uniforms_at(words, places + row, 0, count), *grids)
+        start = jnp.int32(1), draws, jnp.zeros(draws[:1].shape, np.uint32), draws[:1]
+        # The cap is never met by a proposal that can be accepted; it turns one that cannot into NaN.
+        running = lambda state: jnp.any(state[2] < rows) & (state[0] < 100 * _ROWS)
+        return lax.while_loop(running, another_round, start)[1]
+
+    @fill.def_vmap
+    def as_more_columns(lanes: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+        # The longest axis goes last, where it fills the processor's vectors.
+        axis = -1 if lanes >= max(x.shape[-1] for x in args) else 1
+        moved = [jnp.moveaxis(x if b else x[None], 0, axis) for x, b in zip(args, batched, strict=True)]
+        return jnp.moveaxis(fill(*moved), axis, 0), True
+
+    return fill
+
+
+def until_accepted(
+    key: Array, shape: tuple[int, ...], propose: Callable[..., Array], uniforms: int, parameters: Sequence[Array]
+) -> Array:
+    """For each element, the first value of `propose(*uniforms, *parameters)` that is not NaN.
+
+    The elements are laid out in columns. After one proposal for all, each round makes one more for the first
+    element of each column that still waits, so it costs a fraction of the first. Columns do not affect each
+    other, so a draw does not depend on the batch that it is in.
+    """
+    size = math.prod(shape)
+    if size > 2**31:
+        raise ValueError(f"At most 2³¹ values can be drawn at once, not {size:,}.")
+    if not size:
+        return jnp.zeros(shape)
+    columns = -(-size // _ROWS)
+    rows = -(-size // columns)
+
+    def laid_out(parameter: Array) -> Array:
+        if parameter.size == 1:
+            return parameter.reshape(1, 1)
+        flat = jnp.broadcast_to(parameter, shape).ravel()
+        return jnp.pad(flat, (0, rows * columns - size), mode="edge").reshape(rows, columns)
+
+    words = jax.random.bits(key, (2, 1), np.uint32)
+    places = rows * jnp.arange(columns, dtype=np.uint32)[None]
+    draws = _column_sampler(propose, uniforms, rows)(words, places, *map(laid_out, parameters))
+    return draws.ravel()[:size].reshape(shape)
+
+
+def where_needed(needed: Array, draw: Callable[[], Array], otherwise: Array) -> Array:
+    """`draw()` where it is `needed`, computed only if some element of some lane needs it."""
+    return lax.cond(any_lane(jnp.any(needed)), lambda: jnp.where(needed, draw(), otherwise), lambda: otherwise)
