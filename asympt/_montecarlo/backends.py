@@ -3,8 +3,8 @@
 import hashlib
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
 from .._numerics.fingerprint import Cache
@@ -29,8 +29,8 @@ class Backend:
     def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
         raise NotImplementedError
 
-    def compile(self, layouts: Mapping[int, BlockLayout]) -> None:
-        """Compiles ahead for these cells, where that is possible."""
+    def compile(self, layouts: Sequence[BlockLayout]) -> None:
+        """Compiles ahead for each cell's layout, where that is possible."""
 
 
 class Local(Backend):
@@ -45,9 +45,9 @@ class Local(Backend):
     def map(self, fn: Callable[[Any], T], items: Iterable[Any]) -> Generator[T, None, None]:
         return in_threads(fn, items, self.workers)
 
-    def compile(self, layouts: Mapping[int, BlockLayout]) -> None:
+    def compile(self, layouts: Sequence[BlockLayout]) -> None:
         experiment = self._experiment
-        distinct = {(experiment.programs[i], d, layouts[i].block): i for i in layouts for d in self._devices}
+        distinct = {(experiment.programs[i], d, x.block): i for i, x in enumerate(layouts) for d in self._devices}
         runners = [experiment.runner(device, i, block) for (_, device, block), i in distinct.items()]
         list(in_threads(lambda runner: runner and runner.compile(), runners, available_cores()))
 
@@ -122,15 +122,20 @@ class Dask(Remote):
         return super()._window()
 
 
-def choose_backend(experiment: Experiment, executor: Any) -> Backend:
-    if executor is None and not experiment.external:
-        return Local(experiment)
-    if executor is None:
-        from joblib.externals.loky import get_reusable_executor
+def _fresh_processes(count: int, **options: Any) -> Any:
+    """Unlike those of multiprocessing, these workers are not forks, and do not run the user's script again."""
+    from joblib.externals.loky import get_reusable_executor
 
-        # Unlike those of multiprocessing, these workers neither fork JAX's threads nor run the user's script again.
-        environment = _ONE_CORE | {"JAX_PLATFORMS": "cpu"}
-        executor = get_reusable_executor(available_cores(), timeout=60, env=environment)
+    return get_reusable_executor(count, timeout=60, env=_ONE_CORE | {"JAX_PLATFORMS": "cpu"}, **options)
+
+
+def choose_backend(experiment: Experiment, executor: Any) -> Backend:
+    if executor is None:
+        return Remote(experiment, _fresh_processes(available_cores())) if experiment.external else Local(experiment)
+    pool: Any = executor
+    if isinstance(executor, ProcessPoolExecutor) and pool._mp_context.get_start_method() == "fork":
+        # A fork has JAX's locks without its threads, and would hang. This was Linux's default until Python 3.14.
+        executor = _fresh_processes(pool._max_workers, initializer=pool._initializer, initargs=pool._initargs)
     if isinstance(executor, Executor):
         return Remote(experiment, executor)
     if hasattr(executor, "submit") and hasattr(executor, "nthreads"):

@@ -11,7 +11,7 @@ from .._numerics.fingerprint import Cache
 from .._numerics.staging import staged
 from .._solving.status import Status
 from .external import TRIALS, External, external_row, failed_row, find_shape
-from .generator import POISSON_LIMIT
+from .generator import POISSON_LIMIT, unpacked
 from .grid import Cell, in_cell, names_wanted
 from .outcome import INEXACT_POISSON, Shape, split_rows
 from .program import programs_for
@@ -100,13 +100,13 @@ class Experiment:
         return program.generator.data_sets(self.roots[i][0], numbers, values, block)
 
     def data_sets(self, i: int, numbers: range) -> Iterator[tuple[Any, int]]:
-        """Each replicate's data, in NumPy arrays, and their status."""
+        """Each replicate's data, as a pytree of NumPy arrays for `unpacked`, and their status."""
         for kept, status in self._kept_sets(i, numbers):
             yield jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, kept.value), status
 
     def data(self, i: int, r: int) -> Any:
         kept, _ = next(self._kept_sets(i, range(r, r + 1)))
-        return jax.tree.map(jnp.asarray, kept).value
+        return unpacked(jax.tree.map(jnp.asarray, kept).value)
 
     def layout(self, device: Any, i: int, reps: int, workers: int) -> BlockLayout:
         engine = self.programs[i].engine
@@ -141,7 +141,7 @@ class Experiment:
         rows = runner(numbers) if runner else None
         if rows is None or self.external:
             rows = self._with_external(i, numbers, rows)
-        if np.any(inexact := rows[:, 0] == INEXACT_POISSON):
+        if self.programs[i].generator.calls_poisson and np.any(inexact := rows[:, 0] == INEXACT_POISSON):
             raise ValueError(
                 f"In replicate {numbers[int(inexact.argmax())]}{in_cell(self.cells[i].shown)}, the generator calls "
                 f"jax.random.poisson with a rate above {POISSON_LIMIT:,.0f}, where its float32 arithmetic gives the "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._solving.status import Status
+from .generator import unpacked
 from .outcome import EXCEPTION, Shape, reduce_result
 
 # So many replicates may raise before a first result shows what an estimator returns.
@@ -40,7 +41,7 @@ def _as_result(result: Any) -> Any:
     # statsmodels. Names are flattened in sorted order, which the intervals must follow.
     params = _named(result.params)
     order = np.argsort(list(params)) if isinstance(params, dict) else slice(None)
-    converged = getattr(result, "mle_retvals", {}).get("converged", getattr(result, "converged", True))
+    converged = (getattr(result, "mle_retvals", None) or {}).get("converged", getattr(result, "converged", True))
     return SimpleNamespace(
         params=params,
         se=_named(result.bse),
@@ -54,7 +55,7 @@ def _call(estimator: External, data: Any, arguments: Mapping[str, Any]) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # A copy, so that an estimator that sorts or centres in place harms no other.
-        return _as_result(estimator.function(copy.deepcopy(data), **arguments))
+        return _as_result(estimator.function(unpacked(copy.deepcopy(data)), **arguments))
 
 
 def find_shape(name: str, estimator: External, inputs: Iterable[tuple[Any, Mapping[str, Any]]], level: float) -> Shape:

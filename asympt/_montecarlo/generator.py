@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax import Array
 from jax.extend.core import Literal, jaxprs_in_params
 
 from .._numerics import tuning
+from .._numerics.data import Column, Data
 from .._numerics.kept import Kept
 from .._numerics.staging import staged
 from .._solving.status import Status, first_status
@@ -64,16 +66,45 @@ def _is_finite(leaf: Any) -> Any:
     return xp.all(xp.abs(xp.asarray(leaf, dtype=float)) < _LARGEST)
 
 
+@jax.tree_util.register_dataclass
+@dataclass
+class _Opened:
+    """An `ap.Data` or one of its columns, as a pytree, so that the arrays inside can leave a trace."""
+
+    kind: type = field(metadata={"static": True})
+    attributes: dict[str, Any]
+
+
+def _opened(tree: Any) -> Any:
+    return jax.tree.map(lambda x: _Opened(type(x), _opened(vars(x))) if isinstance(x, Data | Column) else x, tree)
+
+
+def unpacked(tree: Any) -> Any:
+    """The data as the generator returned them."""
+
+    def rebuilt(node: Any) -> Any:
+        if not isinstance(node, _Opened):
+            return node
+        instance: Any = object.__new__(node.kind)
+        vars(instance).update(unpacked(node.attributes))
+        return instance
+
+    return jax.tree.map(rebuilt, tree, is_leaf=lambda node: isinstance(node, _Opened))
+
+
 class Generator:
     """`generate(key, *values)` as it stood when the study began. What it returns untraced is never copied."""
 
     def __init__(self, generate: Callable[..., Any], values: Sequence[np.ndarray]) -> None:
         key = jax.eval_shape(replicate_key, np.zeros(2, np.uint32), np.uint32(0))
-        self._closed, kept = jax.make_jaxpr(lambda *args: Kept(generate(*args)), return_shape=True)(key, *values)
+        self._closed, kept = jax.make_jaxpr(lambda *args: Kept(_opened(generate(*args))), return_shape=True)(
+            key, *values
+        )
         self._treedef = jax.tree.structure(kept)
         jaxpr = self._closed.jaxpr
         read = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars)]
         self.is_random = any(v is jaxpr.invars[0] for v in read)
+        self.calls_poisson = any(_is_poisson(eqn) or _hides_poisson(eqn) for eqn in jaxpr.eqns)
         self.size = sum(aval.size for aval in self._closed.out_avals)
 
     def draw(self, root: Array, number: Array, values: Sequence[Any]) -> tuple[Kept[Any], Array]:

@@ -53,9 +53,13 @@ def _is_array(value: Any) -> bool:
 def label_of(value: Any) -> str | None:
     """Text that is the same for equal values in every process, or None if the value has none."""
     if _is_array(value):
+        if value.size > 100 and value.dtype.kind in "fiub":
+            return f"array {value.shape} {hashlib.sha256(np.asarray(value, '<f8').tobytes()).hexdigest()[:12]}"
         return label_of(value.tolist())
     if value is None or isinstance(value, bool | str):
         return repr(value)
+    if isinstance(value, Integral):
+        return repr(int(value))
     if isinstance(value, Real):
         # 1 and 1.0 are one level, so that adding 0.5 to a list of whole numbers changes no data.
         return repr(int(float(value)) if float(value).is_integer() else float(value))

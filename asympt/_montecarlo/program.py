@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.fingerprint import Cache
+from .._numerics.fingerprint import Cache, fingerprint
 from .._solving.status import Status
 from .engine import Engine
-from .generator import Generator
+from .generator import Generator, unpacked
 from .grid import Cell, in_cell, names_wanted
 from .outcome import Shape, reduce_result
 from .streams import replicate_key
@@ -64,7 +64,7 @@ class Program:
                 what = f"Estimator {name!r}"
                 arguments = {n: given[n] for n in names_wanted(estimator, given, what)}
                 with _explained(what, cell, "An estimator that is not written in JAX must be wrapped in ap.External."):
-                    row, self.shapes[name] = reduce_result(estimator(kept.value, **arguments), level)
+                    row, self.shapes[name] = reduce_result(estimator(unpacked(kept.value), **arguments), level)
                 unusable = jnp.where(np.arange(len(row)) == 0, data_status, np.nan)
                 rows.append(jnp.where(data_status == Status.OK.value, row, unusable))
             return jnp.concatenate(rows)
@@ -89,7 +89,10 @@ def programs_for(
     generate: Callable[..., Any], estimators: Mapping[str, Callable[..., Any]], level: float, cells: Sequence[Cell]
 ) -> list[Program]:
     """The program of each cell, traced only if no earlier study had the same one."""
-    kinds = [(tuple(cell.labels[name] for name in cell.static), _traced_types(cell)) for cell in cells]
+    # Labels will not tell static values apart, since two functions may have one name.
+    values = {id(value): value for cell in cells for value in cell.static.values()}
+    prints = {identity: fingerprint(value) or identity for identity, value in values.items()}
+    kinds = [(tuple((name, prints[id(v)]) for name, v in cell.static.items()), _traced_types(cell)) for cell in cells]
     examples: dict[Hashable, Cell] = dict(zip(kinds, cells, strict=True))
     functions = generate, dict(estimators)
 

@@ -1,13 +1,14 @@
 """Runs a simulation study."""
 
 import contextlib
-import functools
 import math
 import os
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from .._numerics.precision import require_float64
 from .._numerics.staging import is_eager
 from .._numerics.tails import check_level
 from .backends import Backend, choose_backend
+from .checkpoint import open_checkpoint
 from .experiment import Experiment
 from .grid import in_cell, make_cells
 from .memory import require_room
@@ -24,39 +26,47 @@ from .results import CellResult
 from .streams import MAX_REPS
 from .study import Study, check_losses, check_measures
 from .tally import Loss, merge
-from .workers import BlockLayout
 
 # Fewer replicates than this cannot say how large their own Monte Carlo error is.
 _FIRST_ROUND = 1000
 _LARGEST_GROWTH = 8
+# With `mcse`, chunks are sized for this many replicates, since `reps` may be a cap that is never met.
+_TYPICAL_NEED = 100_000
 
 
 class _Run:
     """Brings cells up to a number of replicates. Chunks are merged in order, whenever they finish."""
 
-    def __init__(
-        self, experiment: Experiment, backend: Backend, layouts: Mapping[int, BlockLayout], store: Any
-    ) -> None:
-        self._experiment, self._backend, self._layouts, self._store = experiment, backend, layouts, store
+    def __init__(self, experiment: Experiment, backend: Backend, reps: int, checkpoint: Path | None) -> None:
+        self._experiment, self._backend, self._folders = experiment, backend, None
         self.results = [
             CellResult(
-                cell.shown, cell.labels, scheme, 0, None, None, experiment.losses, functools.partial(experiment.data, i)
+                cell.shown, cell.labels, scheme, 0, None, losses=experiment.losses, draw=partial(experiment.data, i)
             )
             for i, (cell, scheme) in enumerate(zip(experiment.cells, experiment.schemes, strict=True))
         ]
+        examples = {program: i for i, program in enumerate(experiment.programs)}
+        chosen = {program: backend.call(Experiment.layout, i, reps, backend.workers) for program, i in examples.items()}
+        self._layouts = [chosen[program] for program in experiment.programs]
+        if checkpoint is not None:
+            self._folders, self._layouts = open_checkpoint(
+                checkpoint, experiment, backend, self.results, self._layouts, reps
+            )
+        backend.compile(self._layouts)
 
     def _jobs(self, spans: Mapping[int, range]) -> Iterator[tuple[int, range]]:
         for i, span in spans.items():
-            for numbers in self._layouts[i].ranges(span.start, span.stop):
-                yield i, numbers
+            cut = partial(self._folders[i].ranges, self._layouts[i]) if self._folders else self._layouts[i].ranges
+            yield from ((i, numbers) for numbers in cut(span.start, span.stop))
 
     def _chunk(self, job: tuple[int, range]) -> tuple[int, range, np.ndarray | None]:
+        """Runs on a thread of its own. Rows go straight to their place, and a tally is handed back."""
         i, numbers = job
-        chunk = self._store.read(i, numbers) if self._store else None
+        chunk = self._folders[i].read(numbers) if self._folders else None
         if chunk is None:
             chunk = self._backend.call(Experiment.chunk, i, numbers, self._layouts[i].block)
-            if self._store:
-                self._store.write(i, numbers, chunk)
+            if self._folders:
+                self._folders[i].write(numbers, chunk)
         rows = self.results[i].rows
         if rows is None:
             return i, numbers, chunk
@@ -187,15 +197,9 @@ def simulate(
     if keep == "all" and not mcse:
         require_room(reps * sum(scheme.width for scheme in experiment.schemes))
 
-    backend = choose_backend(experiment, executor)
-    examples = {program: i for i, program in enumerate(experiment.programs)}
-    chosen = {program: backend.call(Experiment.layout, i, reps, backend.workers) for program, i in examples.items()}
-    layouts = {i: chosen[program] for i, program in enumerate(experiment.programs)}
-    store = None
-    backend.compile(layouts)
-
-    run, began = _Run(experiment, backend, layouts, store), time.perf_counter()
-    goals = dict.fromkeys(layouts, min(reps, _FIRST_ROUND) if mcse else reps)
+    folder = None if checkpoint is None else Path(checkpoint).expanduser()
+    run = _Run(experiment, choose_backend(experiment, executor), min(reps, _TYPICAL_NEED) if mcse else reps, folder)
+    goals, began = dict.fromkeys(range(len(cells)), min(reps, _FIRST_ROUND) if mcse else reps), time.perf_counter()
     with contextlib.closing(Progress(progress)) as bar:
         while goals:
             run.extend(goals, bar)

@@ -1,8 +1,10 @@
 """The results of a simulation study."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +12,9 @@ import numpy as np
 from .._numerics.layout import not_found
 from .._numerics.report import Report
 from .._solving.status import Status, estimate_is_valid
+from .archive import load_results, save_results
 from .display import report
+from .folder import cell_folders
 from .grid import describe, matches
 from .measures import MERGEABLE, NEED_REPLICATES, USUAL
 from .results import CellResult, Record
@@ -194,6 +198,10 @@ class Study:
             raise ValueError(f"No other estimator has a parameter of the same name as one of {baseline!r}.")
         return table
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the results to one file, which `load_study` reads. It holds numbers and text, and no code."""
+        save_results(Path(path).expanduser(), self.results, self.seed, self.seconds)
+
     def report(self) -> Report:
         """The usual measures as a table, in text that also has `to_html` and `to_latex`."""
         count, usual = len(self.results), self._usual()
@@ -207,3 +215,16 @@ class Study:
 
     def _repr_html_(self) -> str:
         return self.report().to_html()
+
+
+def load_study(path: str | os.PathLike[str]) -> Study:
+    """Opens a file from `Study.save`, or the replicates that are finished in a checkpoint's folder."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        results, seed, seconds = load_results(path)
+        return Study(tuple(results), seed, seconds)
+    found = [(folder.header, folder) for folder in cell_folders(path).values() if folder.header is not None]
+    if not found:
+        raise ValueError(f"{path} holds no checkpoint.")
+    found.sort(key=lambda pair: pair[0]["position"])
+    return Study(tuple(folder.result() for _, folder in found), found[0][0]["seed"], np.nan)

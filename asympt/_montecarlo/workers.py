@@ -46,9 +46,9 @@ def local_devices() -> list[Any]:
 
 
 def thread_devices() -> list[Any]:
-    """The device of each worker thread. A GPU has a second thread, to feed it while the first reads results."""
+    """The device of each worker thread. A GPU has several, since reading its results takes longer than making them."""
     devices = local_devices()
-    count = max(available_cores(), len(devices)) if devices[0].platform == "cpu" else 2 * len(devices)
+    count = max(available_cores(), len(devices)) if devices[0].platform == "cpu" else 4 * len(devices)
     return list(itertools.islice(itertools.cycle(devices), count))
 
 
