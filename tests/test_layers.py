@@ -52,6 +52,7 @@ def test_import_turns_on_float64_and_loads_nothing_heavy():
     code = """
 import sys, jax, asympt
 assert jax.numpy.zeros(1).dtype == "float64"
-print(*{"pandas", "narwhals", "optax", "tqdm", "matplotlib", "joblib", "scipy.stats", "scipy.optimize"} & set(sys.modules))
+heavy = {"pandas", "narwhals", "optax", "tqdm", "matplotlib", "joblib", "scipy.stats", "scipy.optimize"}
+print(*heavy & set(sys.modules))
 """
     assert not subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.strip()

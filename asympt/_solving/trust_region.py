@@ -34,10 +34,10 @@ class Frame(NamedTuple):
     def directions(self) -> Array:
         return jnp.where(self.free[:, None], self.basis, 0.0)
 
-    def completed(self, curvature: Array) -> Array:
+    def completed(self, curvature: Array, stiffness: float = 1.0) -> Array:
         """`curvature` with the held coordinates given some, so that it is singular only if the problem is."""
         held = jnp.where(self.free, 0.0, self.scale)[:, None] * self.basis
-        return curvature + held.T @ held
+        return curvature + stiffness * held.T @ held
 
 
 def plain_frame(free: Array) -> Frame:

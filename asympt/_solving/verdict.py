@@ -22,7 +22,8 @@ def judge(landscape: Landscape, summit: Summit) -> Solution:
     local = summit.local
     if program.form == "residual":
         local = landscape.examine(u, frame.directions, gauss_newton=False)
-    bends, vectors = jnp.linalg.eigh(frame.completed(local.curvature))
+    # The held coordinates get an eigenvalue of their own, or their axes would mix with the others.
+    bends, vectors = jnp.linalg.eigh(frame.completed(local.curvature, stiffness=1e3))
     # Along each of these the curvature is 1, so they are the model's standard errors.
     axes = frame.directions @ vectors / jnp.sqrt(jnp.maximum(jnp.abs(bends), 1e-100))[None, :]
     inflation = jnp.sum((axes * frame.scale[:, None]) ** 2, 1)
