@@ -30,7 +30,7 @@ def stirling_error(r: Array) -> Array:
     return jnp.where(small, lax.lgamma(x) - _stirling(x), stirling_series(r))
 
 
-def deviance(a: Array, x: Array) -> Array:
+def _deviance(a: Array, x: Array) -> Array:
     """a·log(a/x) + x − a."""
     step = (x - a) / a
     near = within(step, 0.5)
@@ -39,7 +39,7 @@ def deviance(a: Array, x: Array) -> Array:
 
 def log_gamma_kernel(a: Array, x: Array) -> Array:
     """log(xᵃ·e⁻ˣ/Γ(a))."""
-    return 0.5 * jnp.log(a) - LOG_ROOT_TWO_PI - stirling_error(1 / a) - deviance(a, x)
+    return 0.5 * jnp.log(a) - LOG_ROOT_TWO_PI - stirling_error(1 / a) - _deviance(a, x)
 
 
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:

@@ -65,10 +65,12 @@ def _explained(error: Exception, what: str, layout: Layout, table: Table) -> Exc
 
 def _refuse_index_past_end(jaxpr: Any, layout: Layout, what: str) -> None:
     """JAX reads θ[3] of three numbers as θ[2]. It leaves an index that is out of range as a dynamic slice."""
+    # A negative index is wrapped round by a selection, whose first case is the index as written.
+    written = {id(e.outvars[0]): e.invars[1] for e in jaxpr.eqns if e.primitive.name == "select_n"}
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "dynamic_slice":
             shape = eqn.invars[0].aval.shape
-            for index, length in zip(eqn.invars[1:], shape, strict=True):
+            for index, length in zip((written.get(id(v), v) for v in eqn.invars[1:]), shape, strict=True):
                 if getattr(index, "val", 0) >= length:
                     raise ValueError(
                         f"The {what} reads element {int(index.val)} of an array of shape {shape}. Check the shapes "

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import special
+from .. import random, special
 from .._numerics.domains import interval, positive, real
 from .._numerics.gamma_ratios import LOG_ROOT_TWO_PI, log_gamma_kernel
-from ..special import random
+from .._numerics.rejection import uniform
 from ._ready import Family, ReadyModel, Start, predictor, require_positive
 from ._rough import fitted, least_deviations, least_squares, library, or_else, root_mean_square, spread
 
@@ -46,16 +47,16 @@ def _laplace_logcdf(z: Array) -> Array:
 
 
 def _laplace_draw(key: Array) -> Array:
-    u = random.uniform(key) - 0.5
+    u = uniform(key, ()) - 0.5
     return -jnp.sign(u) * jnp.log1p(-2 * jnp.abs(u))
 
 
-NORMAL = _symmetric(lambda z: -0.5 * z * z - LOG_ROOT_TWO_PI, special.log_ndtr, random.normal)
+NORMAL = _symmetric(lambda z: -0.5 * z * z - LOG_ROOT_TWO_PI, special.log_ndtr, jax.random.normal)
 _LAPLACE = _symmetric(lambda z: -jnp.abs(z) - math.log(2), _laplace_logcdf, _laplace_draw)
 _CAUCHY = _symmetric(
     lambda z: -jnp.log1p(z * z) - math.log(math.pi),
     lambda z: jnp.log(jnp.arctan2(1.0, -z) / math.pi),
-    lambda key: random.t(key, 1.0),
+    lambda key: jnp.tan(math.pi * (uniform(key, ()) - 0.5)),
 )
 _STUDENT = _symmetric(special.t_logpdf, special.t_logcdf, random.t)
 
@@ -168,7 +169,7 @@ def _weibull_logpdf(y: Array, shape: Array, log_scale: Array) -> Array:
 
 _WEIBULL = _on_positive(
     _weibull_logpdf,
-    lambda key, shape, log_scale: jnp.exp(log_scale + jnp.log(-jnp.log(random.uniform(key))) / shape),
+    lambda key, shape, log_scale: jnp.exp(log_scale + jnp.log(-jnp.log(uniform(key, ()))) / shape),
     lambda *args: special.log1mexp(-jnp.exp(_log_cumulative_hazard(*args))),
     lambda *args: -jnp.exp(_log_cumulative_hazard(*args)),
 )
@@ -239,7 +240,7 @@ def _gev_logsf(y: Array, mu: Array, sigma: Array, xi: Array) -> Array:
 
 
 def _gev_draw(key: Array, mu: Array, sigma: Array, xi: Array) -> Array:
-    g = -jnp.log(-jnp.log(random.uniform(key)))
+    g = -jnp.log(-jnp.log(uniform(key, ())))
     return mu + sigma * g * special.exprel(xi * g)
 
 

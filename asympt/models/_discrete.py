@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .. import special
+from .. import random, special
 from .._numerics.domains import counts, finite, ordered, positive
 from .._numerics.incomplete import negative_binomial_tails
 from .._numerics.layout import not_found
+from .._numerics.rejection import uniform
 from .._numerics.stable import floats
-from ..special import random
 from ._mixture import log_mix
 from ._ready import Family, ReadyModel, Start, one_of, predictor
 from ._rough import least_squares, library
@@ -38,13 +39,13 @@ def _logistic_between(lower: Array, upper: Array) -> Array:
 
 
 def _logistic_noise(key: Array) -> Array:
-    u = random.uniform(key)
+    u = uniform(key, ())
     return jnp.log(u / (1 - u))
 
 
 _LINKS = {
     "logit": _Link(special.log_sigmoid, _logistic_between, _logistic_noise, 1.0),
-    "probit": _Link(special.log_ndtr, special.log_ndtr_between, random.normal, 0.6),
+    "probit": _Link(special.log_ndtr, special.log_ndtr_between, jax.random.normal, 0.6),
 }
 
 
@@ -111,13 +112,19 @@ def _negative_binomial_logpdf(y: Array, eta: Array, alpha: Array) -> Array:
     return special.log_rising_product(y, alpha) + powers - lax.lgamma(y + 1.0)
 
 
+def _negative_binomial_draw(key: Array, eta: Array, alpha: Array) -> Array:
+    first, second = jax.random.split(key)
+    frailty = alpha * random.gamma(first, 1 / jnp.where(alpha == 0, 1.0, alpha))
+    return random.poisson(second, jnp.exp(eta) * jnp.where(alpha == 0, 1.0, frailty))
+
+
 def _negative_binomial_tails(k: Array, eta: Array, alpha: Array) -> tuple[Array, Array]:
     return negative_binomial_tails(*floats(k, jnp.exp(eta), alpha, _negative_binomial_logpdf(k, eta, alpha)))
 
 
 _NEGATIVE_BINOMIAL = _on_counts(
     _negative_binomial_logpdf,
-    lambda key, eta, alpha: random.negative_binomial(key, jnp.exp(eta), alpha),
+    _negative_binomial_draw,
     _negative_binomial_tails,
 )
 
@@ -219,7 +226,7 @@ def multinomial(levels: int | Sequence[float], y: Any = "y", x: Any = "x") -> Re
 
     def draw(key: Array, eta: Array) -> Array:
         below = jnp.cumsum(jnp.exp(eta - jnp.max(eta)))
-        return jnp.array(values)[jnp.sum(random.uniform(key) * below[-1] > below[:-1])]
+        return jnp.array(values)[jnp.sum(uniform(key, ()) * below[-1] > below[:-1])]
 
     logpdf = lambda y, eta: _pick(y, values, eta) - log_mix(1.0, eta)
     start = Start(lambda _, x: {"beta": np.zeros((x.shape[1], len(values) - 1))}, (y,), (x,))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._numerics.domains import positive, real, simplex
-from ..special import random
+from .._numerics.rejection import normal_from, uniform
 from ._continuous import NORMAL
 from ._ready import Family, ReadyModel, Start
 from ._rough import library, repeat, root_mean_square
@@ -25,9 +25,9 @@ def _mixed(function: Any) -> Callable[..., Array]:
 
 
 def _mixture_draw(key: Array, weights: Array, mu: Array, sigma: Array) -> Array:
-    # A draw's second element has a stream of its own, apart from that of the normal below.
-    component = jnp.sum(random.uniform(key, 2)[1] > jnp.cumsum(jnp.asarray(weights))[:-1])
-    return jnp.asarray(mu)[component] + jnp.asarray(sigma)[component] * random.normal(key)
+    choice, *pair = uniform(key, (3,))
+    component = jnp.sum(choice > jnp.cumsum(jnp.asarray(weights))[:-1])
+    return jnp.asarray(mu)[component] + jnp.asarray(sigma)[component] * normal_from(*pair)
 
 
 _MIXTURE = Family(_mixed(NORMAL.logpdf), _mixture_draw, real, _mixed(NORMAL.logcdf), _mixed(NORMAL.logsf))

@@ -1,4 +1,4 @@
-"""Special functions whose derivatives are right where JAX's are wrong or missing, and exact samplers."""
+"""Special functions whose derivatives are right where JAX's are wrong or missing."""
 
 from .._numerics.gamma_ratios import betaln, log_rising_product, t_logpdf
 from .._numerics.incomplete import log_betainc, log_betaincc, log_gammainc, log_gammaincc, t_logcdf
@@ -14,7 +14,6 @@ from .._numerics.stable import (
     xlog1py,
     xlogy,
 )
-from . import random
 from ._normal import log_ndtr, log_ndtr_between, ndtri_exp
 
 __all__ = [
@@ -33,7 +32,6 @@ __all__ = [
     "log_rising_product",
     "log_sigmoid",
     "ndtri_exp",
-    "random",
     "softplus",
     "standardize",
     "t_logcdf",
