@@ -67,9 +67,9 @@ def find_lines(formula: Formula, column: int) -> tuple[dict[Node, Line], list[Li
     return lines, [line for line in dict.fromkeys(turning) if line not in at_one][:_MAX_LANDMARKS]
 
 
-def values_of(nodes: Sequence[Node], theta: Array, inputs: Any) -> list[Array]:
+def values_of(nodes: Sequence[Node], theta: Array, inputs: Any, known: Any = None) -> list[Array]:
     load = Formula.loader(inputs)
-    values = evaluate(nodes, {}, lambda node: theta[node.detail[2]] if node.detail[0] == THETA else load(node))
+    values = evaluate(nodes, known or {}, lambda node: theta[node.detail[2]] if node.detail[0] == THETA else load(node))
     return [jnp.asarray(value, float) for value in values]
 
 

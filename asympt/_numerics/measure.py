@@ -47,6 +47,13 @@ class Measure(NamedTuple):
         lower, upper = (0.0, np.inf) if self.discrete else (support.lower, support.upper)
         return jnp.asarray(lower, float).reshape(()), jnp.asarray(upper, float).reshape(())
 
+    def contains(self, x: Array) -> Array:
+        at_atom = jnp.any(x == self.atoms)
+        if isinstance(self.support, Finite):
+            return at_atom
+        lower, upper = self.ends
+        return at_atom | ((x >= lower) & (x <= upper) & ((x == jnp.floor(x)) | (not self.discrete)))
+
     def log_density(self, x: Array) -> Array:
         """`logf` on a vector of points, with −∞ for whatever is not finite."""
         values = jax.vmap(self.logf)(x)

@@ -13,11 +13,11 @@ from .axis import Axis
 from .domains import Finite
 from .measure import FEW_COUNTS, MASS_TOLERANCE, Measure, has_hidden_peak, search_urgency, tails
 from .panels import LARGEST_COUNT, Panels, refine
-from .sums import weigh
 
 ACCURATE = 1e-6
 # Where a density is this small, an integrand's overflow says nothing, unless its contribution is still felt.
 _REMOTE = 1e-30
+_NARROWEST = 1e-24
 
 
 class Integrand(NamedTuple):
@@ -45,16 +45,16 @@ class Integral(NamedTuple):
 
     @property
     def normalised(self) -> Array:
-        return jnp.abs(self.mass - 1) <= MASS_TOLERANCE
+        return abs(self.mass - 1) <= MASS_TOLERANCE
 
     @property
     def doubt(self) -> Array:
         """The error of a vector, with what any missing mass would add to it."""
-        return self.error + jnp.abs(self.mass - 1)[..., None] * self.size
+        return self.error + abs(self.mass - 1)[..., None] * self.size
 
     @property
     def accurate(self) -> Any:
-        return jax.tree.map(lambda error, size: (error <= ACCURATE * size) & jnp.isfinite(size), self.error, self.size)
+        return jax.tree.map(lambda error, size: (error <= ACCURATE * size) & (size < np.inf), self.error, self.size)
 
 
 class _Found(NamedTuple):
@@ -101,28 +101,39 @@ def _terms(measure: Measure, g: Integrand, x: Array) -> Array:
     return _weighted(g, x, jnp.exp(log_density), x[jnp.argmax(log_density)])[0]
 
 
-def _outside_panels(measure: Measure, axis: Axis) -> tuple[Array, Array, Array]:
-    """Points and weights for the atoms and the tails, and weights that give the error of those."""
+def _outside_panels(measure: Measure, axis: Axis) -> tuple[Array, Array]:
+    """Points and weights for the tails and the atoms."""
+    if measure.discrete:
+        return jnp.zeros(0), jnp.zeros(0)
+    beyond, masses = tails(measure, axis), jnp.exp(measure.log_density(measure.atoms))
+    return jnp.concatenate([beyond.x.ravel(), measure.atoms]), jnp.concatenate([beyond.weights(4).ravel(), masses])
+
+
+def _beyond_panels(measure: Measure, axis: Axis, g: Integrand, harmless: Array) -> tuple[Array, Array, Array]:
+    """The value, error and size of the integral over the tails and the atoms."""
     if measure.discrete:
         last = jnp.full(1, LARGEST_COUNT, float)
-        return last, jnp.zeros(1), last * jnp.exp(measure.log_density(last))
-    beyond, atoms = tails(measure, axis), measure.atoms
-    weights = beyond.weights(4).ravel()
-    return (
-        jnp.concatenate([beyond.x.ravel(), atoms]),
-        jnp.concatenate([weights, jnp.exp(measure.log_density(atoms))]),
-        jnp.concatenate([weights - beyond.weights(3).ravel(), jnp.zeros_like(atoms)]),
-    )
+        (rest,), _ = _weighted(g, last, last * jnp.exp(measure.log_density(last)), harmless)
+        return jnp.zeros_like(rest), jnp.abs(rest), jnp.zeros_like(rest)
+    beyond, (x, weights) = tails(measure, axis), _outside_panels(measure, axis)
+    terms, _ = _weighted(g, x, jnp.concatenate([jnp.repeat(beyond.mass, 4), weights[8:]]), harmless)
+    values, depth = terms[:8].reshape(2, 4, -1), beyond.depth[:, :, None]
+    # In a tail the integrand is taken as a polynomial in the log distance, or as a power of the distance.
+    mass = jnp.where(beyond.height > 0, beyond.mass, 1.0)[:, None, None]
+    cubic, quadratic = (jnp.sum(beyond.weights(count)[:, :, None] / mass * values, 1) for count in (4, 3))
+    growth = jnp.log(values[:, 2:] / values[:, :2]) / (depth[:, 2:] - depth[:, :2]) / beyond.rate[:, None, None]
+    powers = jnp.where(growth < 1, values[:, :1] / (1 - growth), np.nan)
+    is_power = jnp.abs(powers[:, 1] - powers[:, 0]) < jnp.abs(cubic - quadratic)
+    value = jnp.where(is_power, powers[:, 0], cubic)
+    error = jnp.sum(jnp.abs(value - jnp.where(is_power, powers[:, 1], quadratic)), 0)
+    parts = jnp.concatenate([value, terms[8:]])
+    return jnp.sum(parts, 0), error, jnp.sum(jnp.abs(parts), 0)
 
 
 def _adapt(measure: Measure, g: Integrand) -> tuple[Integral, Axis, Panels[_Found]]:
     axis, smooth = measure.axis(), measure.between_atoms()
     harmless = jnp.floor(axis.centre) if measure.discrete else axis.centre
-    x, weights, doubts = _outside_panels(measure, axis)
-    bound = jnp.maximum(jnp.abs(weights), jnp.abs(doubts))
-    terms = weigh(_weighted(g, x, bound, harmless)[0] / bound[:, None], (bound > 0).astype(float))
-    outside, outside_size = weights @ terms, jnp.abs(weights) @ jnp.abs(terms)
-    outside_error = jnp.abs(doubts[:4] @ terms[:4]) + jnp.abs(doubts[4:] @ terms[4:])
+    outside, outside_error, outside_size = _beyond_panels(measure, axis, g, harmless)
 
     def assess(a: Array, b: Array) -> _Found:
         rule = measure.rule(axis, a, b)
@@ -133,17 +144,18 @@ def _adapt(measure: Measure, g: Integrand) -> tuple[Integral, Axis, Panels[_Foun
         felt = jnp.max(jnp.where((density < _REMOTE)[:, None], jnp.abs(values), 0.0), 0)
         values = values * (b - a)
         error, reducible = rule.error(values)
+        reducible = jnp.where(reducible & (b - a > _NARROWEST), error, 0.0)
         error += jnp.where(jnp.any(lost, 0), felt, 0.0)
         weights = rule.partial[-1]
         size = jnp.abs(weights) @ jnp.abs(values)
-        return _Found(weights @ values, size, error, jnp.where(reducible, error, 0.0), has_hidden_peak(log_density))
+        return _Found(weights @ values, size, error, reducible, has_hidden_peak(log_density))
 
     def urgency(panels: Panels[_Found]) -> Array:
         size = panels.total(panels.found.size) + outside_size
-        shares = jnp.max(panels.found.reducible / (_yardstick(g, size) + 1e-300)[None, :], 1)
+        shares = panels.found.reducible / (_yardstick(g, size) + 1e-300)[None, :]
+        shares = jnp.max(jnp.where(jnp.isfinite(size)[None, :], shares, 0.0), 1)
         searching = search_urgency(panels, size[0], panels.found.peaked)
-        urgent = jnp.where(panels.total(shares) > g.tolerance, shares, searching)
-        return jnp.where(jnp.all(jnp.isfinite(size)), urgent, 0.0)
+        return jnp.where(panels.total(shares) > g.tolerance, shares, searching)
 
     panels = refine(assess, measure.edges(axis), urgency, g.splits)
     value, size, error = map(panels.total, panels.found[:3])
@@ -231,7 +243,9 @@ def expectation(make: Callable[[Any], tuple[Measure, Integrand]], args: Any) -> 
             values = jax.vmap(g.function)(moved)
             return moved_weights @ (values.value if g.nested else values)
 
-        move = jax.jvp(total, primals, tangents)[1]
-        return found._replace(value=integral(*primals).value), jax.tree.map(jnp.zeros_like, found)._replace(value=move)
+        again, move = jax.jvp(total, primals, tangents)
+        # The term that is zero carries the derivatives of higher order.
+        value = found.value + jnp.nan_to_num(again - lax.stop_gradient(again))
+        return found._replace(value=value), jax.tree.map(jnp.zeros_like, found)._replace(value=move)
 
     return integral(args)

@@ -41,7 +41,7 @@ _SUPPORTS: Cache[tuple[_SupportFunction, tuple[Any, ...]]] = Cache(256)
 
 
 @functools.lru_cache(maxsize=256)
-def _turning_lines(program: Program, slot: int) -> list[Line]:
+def turning_lines(program: Program, slot: int) -> list[Line]:
     return [] if program.formula is None else find_lines(program.formula, slot)[1]
 
 
@@ -114,7 +114,7 @@ class Density(eqx.Module):
         elif self.program.formula is None:
             knots = values
         else:
-            knots = zeros_of(_turning_lines(self.program, self.slot), theta, inputs)
+            knots = zeros_of(turning_lines(self.program, self.slot), theta, inputs)
         return Measure(functools.partial(self.logpdf, theta, given), support, hints, knots)
 
 

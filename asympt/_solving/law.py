@@ -96,6 +96,10 @@ class Law(eqx.Module):
         """The flat expectation, for use inside compiled code."""
         raise NotImplementedError
 
+    def evaluate(self, request: Request) -> Integral:
+        """`integral` on the host, from the compiled code that `nodes` uses where that is possible."""
+        return jax.tree.map(np.asarray, _integral(self, request))
+
     def nodes(self, request: Request) -> tuple[Any, np.ndarray]:
         """Rows and weights on the host, none of them 0."""
         raise NotImplementedError
@@ -109,7 +113,7 @@ class Law(eqx.Module):
 
     def accurate(self, integral: Integral) -> Array:
         close_enough = integral.accurate if self.exact else integral.error <= 0.1 * integral.size
-        return close_enough & integral.normalised & jnp.isfinite(integral.size)
+        return close_enough & integral.normalised & (integral.size < np.inf)
 
     def _request(self, g: Any, args: tuple[Any, ...], tolerance: float) -> Request:
         require_float64()
@@ -128,9 +132,10 @@ class Law(eqx.Module):
     def rows(self, g: Any = None, *args: Any, tolerance: float = 1e-11) -> WeightedRows:
         """Quadrature nodes as weighted rows, refined until they integrate g(row, *args). Not under `jit`."""
         g = _one if g is None else g
-        found = self.expect(g, *args, tolerance=tolerance)
-        ok = all(np.all(flags) for flags in jax.tree.leaves(found.ok))
-        return WeightedRows(*self.nodes(self._request(g, args, tolerance)), ok)
+        request = self._request(g, args, tolerance)
+        integral = self.evaluate(request)
+        require_unit_mass(integral.mass)
+        return WeightedRows(*self.nodes(request), bool(np.all(self.accurate(integral))))
 
     def sample(self, key: Any, n: int) -> Any:
         """A data set of `n` rows. A design is repeated in its order, and so is itself if it has `n` rows."""
@@ -173,6 +178,9 @@ def _components(law: Law) -> tuple[tuple[Law, ...], Any]:
     return (law.laws, law.weights) if isinstance(law, Mixture) else ((law,), np.ones(1))
 
 
+_integral = staged(lambda law, request: law.integral(request))
+
+
 @staged
 def _expect(law: Law, request: Request) -> Expectation:
     integral = law.integral(request)
@@ -208,9 +216,16 @@ class Mixture(Law):
         integrals = [law.integral(request) for law in self.laws]
         return _weighted_sum(jax.tree.map(lambda *x: jnp.stack(x), *integrals), jnp.asarray(self.weights))
 
+    def _parts(self) -> list[tuple[Law, float]]:
+        return [(law, w) for law, w in zip(self.laws, np.asarray(self.weights), strict=True) if w]
+
+    def evaluate(self, request: Request) -> Integral:
+        parts = [(law.evaluate(request), w) for law, w in self._parts()]
+        return Integral(*map(sum, zip(*([w * x for x in p._replace(error=p.doubt)] for p, w in parts), strict=True)))
+
     def nodes(self, request: Request) -> tuple[Any, np.ndarray]:
-        present = [(law.nodes(request), w) for law, w in zip(self.laws, np.asarray(self.weights), strict=True) if w]
-        return joined([(rows, weights * w) for (rows, weights), w in present])
+        parts = [(law.nodes(request), w) for law, w in self._parts()]
+        return joined([(rows, weights * w) for (rows, weights), w in parts])
 
     def draw(self, key: Array, n: int) -> Any:
         if not is_traced(self.weights):

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 
-from .law import Law
-from .model_law import law_of
+from .model_law import ModelLaw, law_of
 from .problems import Problem
 from .sampling import simulate
 
@@ -56,7 +55,7 @@ class Model(Problem):
         """
         return simulate(self, key, theta, n)
 
-    def at(self, theta: Any, covariates: Any = None) -> Law:
+    def at(self, theta: Any, covariates: Any = None) -> ModelLaw:
         """The law of one row under `theta`, for the functions of `asympt.theory`.
 
         For a regression, `covariates` is a design (any data set), a law of rows, or a dict from column names to

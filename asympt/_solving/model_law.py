@@ -72,6 +72,11 @@ class ModelLaw(Law):
         leaves = [*jax.tree.leaves(covariates), *jax.tree.leaves(drawn)]
         return self.treedef.unflatten([leaves[i] for i in self.order])
 
+    def with_response(self, covariates: Any, y: Any) -> Any:
+        assert self.density is not None
+        shape = self.shapes[self.density.response]
+        return self.assemble(covariates, jnp.asarray(y).astype(shape.dtype).reshape(shape.shape))
+
     def given(self, covariates: Any) -> tuple[Any, ...]:
         """The covariates that the density takes."""
         assert self.density is not None
@@ -81,20 +86,32 @@ class ModelLaw(Law):
     def logpdf(self, row: Any) -> Array:
         leaves = jax.tree.leaves(row, is_leaf=lambda x: isinstance(x, list))
         columns = [jnp.asarray(leaves[position]).astype(dtype) for position, dtype in self.program.trace.reads]
-        return self.program.term(jnp.asarray(self.theta), (self.captured, columns))
+        theta, density = jnp.asarray(self.theta), self.density
+        value = self.program.term(theta, (self.captured, columns))
+        if density is None:
+            return value
+        measure = density.measure(theta, [leaves[position] for position in density.positions])
+        return jnp.where(
+            measure.contains(jnp.reshape(leaves[density.response], ())) & ~jnp.isnan(value), value, -np.inf
+        )
 
     def integral(self, request: Request) -> Integral:
         if self.drawn is not None:
             return self.drawn.integral(request)
-        inner = _GivenCovariates(dataclasses.replace(self, covariates=None), request)
+        inner = GivenCovariates(dataclasses.replace(self, covariates=None), request)
         return inner(None) if self.covariates is None else self.covariates.integral(with_integrand(request, inner))
+
+    def evaluate(self, request: Request) -> Integral:
+        if self.drawn is not None or self.covariates is not None:
+            return super().evaluate(request)
+        return jax.tree.map(np.asarray, _nodes(GivenCovariates(self, request), None)[2])
 
     def nodes(self, request: Request) -> tuple[Any, np.ndarray]:
         if self.drawn is not None:
             return self.drawn.nodes(request)
-        inner = _GivenCovariates(dataclasses.replace(self, covariates=None), request)
+        inner = GivenCovariates(dataclasses.replace(self, covariates=None), request)
         if self.covariates is None:
-            return present(*_nodes(inner, None))
+            return present(*_nodes(inner, None)[:2])
         return _nodes_given(inner, *self.covariates.nodes(with_integrand(request, inner)))
 
     def draw(self, key: Array, n: int) -> Any:
@@ -136,44 +153,39 @@ def _quantiles(table: Any, u: Array) -> Array:
     return jnp.where((u >= 0) & (u <= 1), quantiles(table, u.ravel()).reshape(u.shape), np.nan)
 
 
-class _GivenCovariates(RowFunction):
+class GivenCovariates(RowFunction):
     """The integral over the response, as a function of the covariates."""
 
     law: ModelLaw
     request: Request
 
-    def row(self, covariates: Any, y: Any) -> Any:
-        assert self.law.density is not None
-        shape = self.law.shapes[self.law.density.response]
-        return self.law.assemble(covariates, jnp.asarray(y).astype(shape.dtype).reshape(shape.shape))
-
     def line(self, covariates: Any) -> tuple[Measure, Integrand]:
         law, request = self.law, self.request
         assert law.density is not None
         measure = law.density.measure(jnp.asarray(law.theta), law.given(covariates))
-        knots = request.g.knots(self.row(covariates, 0.0), law.density.response)
+        knots = request.g.knots(law.with_response(covariates, 0.0), law.density.response)
         splits = 400 if covariates is None else 150
-        g = Integrand(lambda y: request(self.row(covariates, y)), request.tolerance, splits, request.nested)
+        g = Integrand(lambda y: request(law.with_response(covariates, y)), request.tolerance, splits, request.nested)
         return measure._replace(knots=jnp.concatenate([measure.knots, knots])), g
 
     def __call__(self, row: Any) -> Integral:
         return expectation(lambda args: args[0].line(args[1]), (self, row))
 
 
-def _row_nodes(inner: _GivenCovariates, covariates: Any) -> tuple[Any, Array]:
-    y, weights, _ = nodes(*inner.line(covariates))
-    return jax.vmap(lambda y: inner.row(covariates, y))(y), weights
+def _row_nodes(inner: GivenCovariates, covariates: Any) -> tuple[Any, Array, Integral]:
+    y, weights, integral = nodes(*inner.line(covariates))
+    return jax.vmap(lambda y: inner.law.with_response(covariates, y))(y), weights, integral
 
 
 _nodes = staged(_row_nodes)
 _many_nodes = staged(lambda inner, rows: jax.vmap(functools.partial(_row_nodes, inner))(rows))
 
 
-def _nodes_given(inner: _GivenCovariates, covariates: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
+def _nodes_given(inner: GivenCovariates, covariates: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
     parts = []
     for first in range(0, len(weights), _CHUNK):
         index = np.arange(first, first + _CHUNK)
-        rows, shares = _many_nodes(
+        rows, shares, _ = _many_nodes(
             inner, jax.tree.map(functools.partial(np.take, indices=index, axis=0, mode="clip"), covariates)
         )
         outer = np.where(index < len(weights), weights.take(index, mode="clip"), 0.0)

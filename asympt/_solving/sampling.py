@@ -1,6 +1,7 @@
 """Draws from a model. Whatever does not depend on the key is a separate step, which a study does only once."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,14 @@ from .._numerics import lanes
 from .._numerics.chunks import scan_rows
 from .._numerics.closure import trace_once
 from .._numerics.data import Column, Data, as_table
-from .._numerics.domains import Counts, Finite
+from .._numerics.domains import Counts, Finite, Interval
 from .._numerics.inversion import COARSE, PointTable, QuantileTable, open_uniform, point_table, quantile_table
 from .._numerics.measure import FEW_COUNTS
+from .._numerics.padding import pad_rows, padded_length
+from .._numerics.quadrature import ACCURATE
 from .._numerics.staging import is_eager, is_traced, staged
 from .density import Density, flat_parameters, make_density, require_unit_mass, table_with_response, with_columns
+from .pivot import Pivot, find_pivot, pivot_holds, pivot_table, response_at
 from .sampler import Sampler, as_key, make_sampler, response_names
 
 if TYPE_CHECKING:
@@ -109,10 +113,28 @@ def _invert_rows(density: Density, theta: Array, given: Any, u: Array) -> tuple[
     return lax.cond(needed, lambda: lanes.choose(settled, drawn(few), drawn(tables)), lambda: drawn(few))
 
 
-def _draw_rows(density: Density, theta: Array, given: Any, key: Array, kept: int) -> tuple[Array, Array]:
+def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Any, u: Array) -> tuple[Array, Array]:
+    """Each row's quantile at its `u`, and whether the pivot's law is really that of every row."""
+    table, level = _not_differentiable(functools.partial(pivot_table, pivot))(density, theta)
+    holds = jax.vmap(lambda row: pivot_holds(pivot, density, theta, row, table, level))(given)
+    y, _ = jax.vmap(functools.partial(response_at, pivot, density, theta))(given, quantiles(table, u))
+    return y, jnp.all(holds)
+
+
+def _draw_rows(density: Density, theta: Array, given: Any, key: Array, kept: int) -> tuple[Array, Array, Array]:
+    """The responses, each row's mass, and whether any draw failed."""
     u = open_uniform(key, len(given[0]))
-    y, mass = scan_rows(lambda rows, _: ((), _invert_rows(density, theta, *rows)), (given, u), u, kept)[1]
-    return _typed(y, density.dtype), jnp.where(jnp.isnan(y) & (jnp.abs(mass - 1) < 1e-6), -1.0, mass)
+
+    def row_by_row() -> tuple[Array, Array]:
+        return scan_rows(lambda rows, _: ((), _invert_rows(density, theta, *rows)), (given, u), u, kept)[1]
+
+    pivot = find_pivot(density.program, density.slot) if density.kind is Interval else None
+    if pivot is None:
+        y, mass = row_by_row()
+    else:
+        y, holds = _by_pivot(pivot, density, theta, given, u)
+        y, mass = lanes.escalate(holds, (y, jnp.ones_like(y)), row_by_row)
+    return _typed(y, density.dtype), mass, jnp.any(jnp.isnan(y))
 
 
 _draw_rows_staged = staged(_draw_rows)
@@ -131,16 +153,17 @@ def invert(density: Density, theta: Any, given: Any, key: Array, n: int) -> Arra
         return _draw(table, key, n, density.dtype)
     if not is_eager():
         return _draw_rows(density, jnp.asarray(theta), given, key, _KEPT)[0]
-    y, mass = _draw_rows_staged(density, theta, given, key, _KEPT // 8)
-    if np.any(np.asarray(mass) < 0):
+    padded = tuple(pad_rows(column, padded_length(n)) for column in given)
+    y, mass, failed = _draw_rows_staged(density, theta, padded, key, _KEPT // 8)
+    require_unit_mass(np.asarray(mass)[:n])
+    if failed:
         raise ValueError(_INACCURATE)
-    require_unit_mass(mass)
-    return y
+    return jax.device_put(np.asarray(y)[:n])
 
 
 def require_usable(table: Any) -> None:
     require_unit_mass(_mass(table))
-    if isinstance(table, QuantileTable) and not np.asarray(table.error) <= 1e-6:
+    if isinstance(table, QuantileTable) and not np.asarray(table.error) <= ACCURATE:
         raise ValueError(_INACCURATE)
 
 

@@ -1,0 +1,123 @@
+"""Regressions in which every row's response is a shifted or rescaled copy of one law, so one table serves all."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.domains import positive, real
+from .._numerics.graph import ROW, Graph, Node, upstream
+from .._numerics.inversion import QuantileTable, quantile_table
+from .._numerics.landmarks import Line, find_lines, reading, values_of
+from .._numerics.measure import MASS_TOLERANCE, Measure
+from .._numerics.quadrature import ACCURATE
+from .density import Density
+from .program import Program
+
+
+class Pivot(NamedTuple):
+    """Up to a term free of y, the log-density is `kernel` + `power`·log y. `kernel` reads the row only through
+    `node`, which is `line`, and `power` does not read it."""
+
+    node: Node
+    line: Line
+    kernel: Node
+    power: Node
+    rescales: bool
+
+
+def _reads_row(node: Node, except_through: Node | None = None) -> bool:
+    reached = upstream([node], lambda n: () if n is except_through else n.args)
+    return any(n.op == "input" and n.reads & ROW for n in reached)
+
+
+def _summands(graph: Graph, node: Node, factor: Node, whole: Node, moving: set[Node]) -> list[tuple[Node, Node]]:
+    """Pairs (factor, node) that add up to the part of `factor`·`node` that involves y. `whole` is not split."""
+    if node not in moving:
+        return []
+    if node is not whole and node.op == "add":
+        return [pair for arg in node.args for pair in _summands(graph, arg, factor, whole, moving)]
+    if node is not whole and node.op == "where" and _reads_row(node.args[0], whole):
+        # A guard for points outside the support. If it cuts off any mass, the rows will fail their check.
+        kept = [arg for arg in node.args[1:] if arg.op != "constant" or np.isfinite(arg.detail)]
+        if len(kept) == 1:
+            return _summands(graph, kept[0], factor, whole, moving)
+    if node is not whole and node.op == "mul":
+        for outer, inner in (node.args, node.args[::-1]):
+            if not outer.reads & ROW:
+                return _summands(graph, inner, graph.mul(factor, outer), whole, moving)
+    return [(factor, node)]
+
+
+@functools.lru_cache(maxsize=256)
+def find_pivot(program: Program, slot: int) -> Pivot | None:
+    formula = program.formula
+    if formula is None or len(formula.graph) > 20_000:
+        return None
+    graph, moving, lines = formula.graph, reading(formula.outputs, slot), find_lines(formula, slot)[0]
+    for node, line in list(lines.items())[:64]:
+        kernel, power, rescales = graph.zero, graph.zero, not line.logarithmic and line.offset is graph.zero
+        for factor, term in _summands(graph, formula.outputs[0], graph.one, node, moving):
+            other = lines.get(term)
+            if not _reads_row(term, node):
+                kernel = graph.add(kernel, graph.mul(factor, term))
+            elif other and other.logarithmic and (rescales or line.logarithmic) and not other.slope.reads & ROW:
+                power = graph.add(power, graph.mul(factor, other.slope))
+            else:
+                break
+        else:
+            jacobian_only = power.op == "constant" and power.detail == -1
+            if kernel is not graph.zero and (not line.logarithmic or jacobian_only or not line.slope.reads & ROW):
+                return Pivot(node, line, kernel, power, rescales)
+    return None
+
+
+def _pivot_logpdf(pivot: Pivot, density: Density, theta: Array, z: Array) -> Array:
+    """The pivot's log-density, up to a constant."""
+    inputs, line = (density.captured, ()), pivot.line
+    kernel, power = values_of([pivot.kernel, pivot.power], theta, inputs, {pivot.node: z})
+    if pivot.rescales:
+        return kernel + power * jnp.log(z)
+    if line.logarithmic and not line.slope.reads & ROW:
+        return kernel + (power + 1) * z / values_of([line.slope], theta, inputs)[0]
+    return kernel
+
+
+def pivot_table(pivot: Pivot, density: Density, theta: Array) -> tuple[QuantileTable, Array]:
+    """The pivot's quantiles, and the log of the integral of `_pivot_logpdf`."""
+    logf = functools.partial(_pivot_logpdf, pivot, density, theta)
+    hints = jnp.concatenate([jnp.zeros(1), theta[:32]])
+    measure = Measure(logf, positive if pivot.rescales else real, hints, jnp.zeros(1))
+    axis = measure.axis()
+    # This leaves a mass of a little more than 1, which is what the table's tolerances are made for.
+    level = logf(axis.centre) + jnp.log(axis.scale / 2)
+    table = quantile_table(measure._replace(logf=lambda z: logf(z) - level))
+    error = jnp.where(table.mass > 0.1, table.error / table.mass, np.inf)
+    scaled = QuantileTable(table.axis, table.starts, table.cells, jnp.ones(()), error, discrete=False)
+    return scaled, level + jnp.log(table.mass)
+
+
+def response_at(pivot: Pivot, density: Density, theta: Array, given: Array, z: Array) -> tuple[Array, Array]:
+    """The response at which a row's pivot is z, and log|dy/dz| there."""
+    slope, offset = values_of(pivot.line[:2], theta, density.inputs(given, 0.0))
+    value, stretch = (z - offset) / slope, -jnp.log(jnp.abs(slope))
+    return (jnp.exp(value), stretch + value) if pivot.line.logarithmic else (value, stretch)
+
+
+def pivot_holds(
+    pivot: Pivot, density: Density, theta: Array, given: Array, table: QuantileTable, level: Array
+) -> Array:
+    """Whether a row's density is that of the pivot, normalised, and its support the pivot's."""
+
+    def excess(u: Array) -> Array:
+        z = table.quantile(u)
+        y, stretch = response_at(pivot, density, theta, given, z)
+        return density.logpdf(theta, given, y) + stretch - _pivot_logpdf(pivot, density, theta, z) + level
+
+    lower, upper = density.measure(theta, given).ends
+    whole = (lower == (0.0 if pivot.rescales or pivot.line.logarithmic else -np.inf)) & (upper == np.inf)
+    agrees = jnp.all(jnp.abs(jax.vmap(excess)(np.array([0.1, 0.8]))) <= MASS_TOLERANCE)
+    return whole & agrees & (table.error <= ACCURATE)

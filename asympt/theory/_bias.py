@@ -1,0 +1,120 @@
+"""The bias of order 1/n of the maximum-likelihood estimate, and its correction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._fitting.estimate import Estimate
+from .._fitting.method import Newton
+from .._fitting.result import Fit
+from .._numerics.closure import Closure, close
+from .._numerics.layout import ravel
+from .._numerics.linalg import MAX_INFLATION, diagonal, positive_inverse
+from .._numerics.staging import is_eager, staged
+from .._solving.density import require_unit_mass
+from .._solving.law import Law, Request
+from .._solving.model import Model
+from .._solving.status import Status, estimate_is_valid, first_status
+from ._efficiency import own_law
+from ._integrands import AtTheta, Terms
+
+
+class _Information(AtTheta):
+    """The score and its square in the coordinates of the box, where no constraint ties the parameters."""
+
+    def score(self, u: Array, row: Any) -> Array:
+        chart = self.terms.program.chart
+        return self.terms.score(chart.natural(u), row) @ chart.jacobian(u)
+
+    def __call__(self, row: Any) -> Array:
+        score = self.score(self.terms.program.chart.coordinates(self.theta), row)
+        return jnp.concatenate([score[None], jnp.outer(score, score)])
+
+
+class _Skew(_Information):
+    """−½·(s·(sᵀVs) + s·tr(V·∂s)) for the score s, whose mean Bartlett's identities make Cox and Snell's sum."""
+
+    cov: Array
+
+    def __call__(self, row: Any) -> Array:
+        u = self.terms.program.chart.coordinates(self.theta)
+        score, hessian = self.score(u, row), jax.jacfwd(self.score)(u, row)
+        return -0.5 * score * (score @ self.cov @ score + jnp.sum(self.cov * hessian))
+
+
+@staged
+def _bias(law: Law, terms: Terms, theta: Array, g: Closure) -> tuple[Array, Array]:
+    """n times the bias of g(θ̂), NaN if it does not exist; and the law's mass."""
+    chart, first = terms.program.chart, law.integral(Request(_Information(terms, theta), 1e-10))
+    mean, information = first.value[: chart.size], first.value[chart.size :].reshape(chart.size, -1)
+    cov, definite = positive_inverse(information)
+    second = law.integral(Request(_Skew(terms, theta, cov), 1e-10))
+    regular = jnp.all(jnp.abs(mean) <= 1e-5 * jnp.sqrt(diagonal(information)) + 6 * first.error[: chart.size])
+    regular &= definite & (jnp.max(diagonal(cov) * diagonal(information)) < MAX_INFLATION)
+    exists = regular & jnp.all(law.accurate(first)) & jnp.all(law.accurate(second))
+    u, flat_g = chart.coordinates(theta), lambda u: ravel(g(chart.natural(u)))[0]
+    bias = jax.jacfwd(flat_g)(u) @ cov @ second.value + 0.5 * jnp.tensordot(jax.hessian(flat_g)(u), cov, 2)
+    return jnp.where(exists, bias, np.nan), first.mass
+
+
+def _first_order(model: Model, theta: Any, g: Any, covariates: Any) -> tuple[Array, Closure]:
+    law, terms = own_law(model, theta, covariates)
+    layout = law.program.layout
+    if law.program.switches:
+        raise ValueError("The bias of order 1/n needs a smooth log-density, and this one has kinks or edges in θ.")
+    if law.density is None:
+        raise ValueError("The bias of order 1/n needs quadrature, so the model must have a `support`.")
+    function = lambda flat: layout.unravel(flat) if g is None else g(layout.unravel(flat))
+    closure = close(function, law.theta, source=[g], key=(layout, "bias"))
+    bias, mass = _bias(law, terms, law.theta, closure)
+    if is_eager():
+        require_unit_mass(mass)
+        if not np.isfinite(bias).all():
+            raise ValueError(
+                "The information is singular or infinite at these parameters, or the model is not regular."
+            )
+    return bias, closure
+
+
+def mle_bias(
+    model: Model, theta: Any, g: Callable[[Any], Any] | None = None, *, n: float = 1, covariates: Any = None
+) -> Any:
+    """E g(θ̂) − g(θ) for the MLE from `n` rows, up to terms in 1/n², shaped like θ or g(θ).
+
+    For θ itself it is I⁻¹·(E[∂s·I⁻¹s] + ½·E[∂²s]:I⁻¹)/n, with the score s and the information I. `covariates` are
+    as in `Model.at`. Cox and Snell (1968), *A general definition of residuals*.
+    """
+    if not n > 0:
+        raise ValueError(f"`n` must be positive, not {n!r}.")
+    bias, closure = _first_order(model, theta, g, covariates)
+    return _layout_of(closure).unravel(bias / n)
+
+
+def _layout_of(closure: Closure) -> Any:
+    return ravel(jax.tree.map(lambda shape: np.zeros(shape.shape), closure.shapes))[1]
+
+
+def bias_corrected(fit: Fit, g: Callable[[Any], Any] | None = None) -> Estimate:
+    """The MLE, or g of it, less its estimated bias of order 1/n, with the fit's covariance. It works in a study."""
+    setting = fit.setting
+    if not isinstance(setting.problem, Model) or not isinstance(fit.method, Newton):
+        raise ValueError("The correction is for the result of `ap.fit` on an ap.Model.")
+    if setting.weights is not None or setting.task.free is not None:
+        raise ValueError("The correction is for fits without `weights` or `fixed`.")
+    plain = fit if g is None else fit.transform(g)
+    if is_eager() and not fit.se_ok:
+        raise ValueError(f"The correction needs a regular fit. {fit.message}")
+    covariates = None if setting.problem.response is None else setting.table
+    flat = plain.flat - _first_order(setting.problem, fit.params, g, covariates)[0] / fit.numbers.n
+    chart = setting.task.chart
+    outside = ~jnp.all(chart.inside(chart.coordinates(flat))) if g is None else False
+    status = first_status(
+        (~estimate_is_valid(plain.code), plain.code),
+        ((plain.code != Status.OK.value) | ~jnp.all(jnp.isfinite(flat)), Status.FAILED),
+        (outside, Status.OUTSIDE_DOMAIN),
+    )
+    return Estimate(plain.layout.unravel(flat), cov=plain.cov, df=plain.df, status=status)

@@ -1,0 +1,147 @@
+"""Bounds on the variance of estimators, and how near to them an estimator comes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.layout import not_found
+from .._numerics.linalg import MAX_INFLATION
+from .._solving.model import Model
+from .._solving.model_law import ModelLaw
+from .._solving.status import Status
+from ._integrands import AtTheta, Influence, Terms
+from ._limit_result import Limit, on_rows
+from ._limits import Found, make_limit
+
+
+class _ScoreMoments(AtTheta):
+    def __call__(self, row: Any) -> tuple[Array, Array]:
+        score = self.terms.score(self.theta, row)
+        return score, jnp.outer(score, score)
+
+
+def own_law(model: Model, theta: Any, covariates: Any) -> tuple[ModelLaw, Terms]:
+    if not isinstance(model, Model):
+        raise TypeError(f"This needs an ap.Model, not {type(model).__name__}.")
+    law = model.at(theta, covariates)
+    return law, Terms(law.program, law.captured)
+
+
+def convolution_bound(
+    model: Model, theta: Any, g: Callable[[Any], Any] | None = None, *, covariates: Any = None
+) -> Limit:
+    """The best limit law of a regular estimator of g(θ): N(0, G·I⁻¹·Gᵀ), for the information I and g's Jacobian G.
+
+    Every other regular estimator's limit is this one plus independent noise. `influence` of the result is the
+    efficient influence function G·I⁻¹·score, and its `meat` is I. `covariates` are as in `Model.at`. Hájek (1970),
+    *A characterization of limiting distributions of regular estimates*.
+    """
+    law, terms = own_law(model, theta, covariates)
+    found, chart = law.expect(_ScoreMoments(terms, law.theta)), law.program.chart
+    mean, information = map(np.asarray, found.value)
+    if not np.isfinite(information).all():
+        raise ValueError("The information is infinite at this `theta`, or cannot be integrated, so there is no bound.")
+    tangents = np.eye(chart.size) if chart.is_identity else np.asarray(chart.jacobian(chart.coordinates(law.theta)))
+    along = tangents.T @ information @ tangents
+    scale = np.sqrt(np.diag(along))
+    if np.any(np.abs(mean @ tangents) > 1e-5 * scale + 6 * np.asarray(found.error[0]) @ np.abs(tangents)):
+        raise ValueError("The score does not have mean 0, as where an edge of the support moves, so no bound applies.")
+    if not np.all(scale > 0) or np.linalg.eigvalsh(along / np.outer(scale, scale))[0] < 1 / MAX_INFLATION:
+        raise ValueError("The information is singular at this `theta`: some parameters are not identified.")
+    inverse = tangents @ (np.linalg.inv(along / np.outer(scale, scale)) / np.outer(scale, scale)) @ tangents.T
+    best = make_limit(model, law, terms, Found(law.theta, Status.OK, None, information, information, inverse))
+    return best if g is None else best.transform(g)
+
+
+def cramer_rao_bound(
+    model: Model, theta: Any, g: Callable[[Any], Any] | None = None, *, n: float = 1, covariates: Any = None
+) -> np.ndarray:
+    """G·I⁻¹·Gᵀ/n: the least covariance of an estimator from n rows whose mean is g(θ) at every θ.
+
+    For a biased estimator, let g be its mean. Rao (1945); Cramér (1946).
+    """
+    if not n > 0:
+        raise ValueError(f"`n` must be positive, not {n!r}.")
+    return convolution_bound(model, theta, g, covariates=covariates).cov / n
+
+
+def positions_of(result: Limit, names: str | Sequence[str], what: str) -> np.ndarray:
+    names = [names] if isinstance(names, str) else list(names)
+    if not names:
+        raise ValueError(f"`{what}` names no parameter. {not_found('', result.names, 'parameter').partition('. ')[2]}")
+    return np.concatenate([result.layout.select({name: 0.0}, what)[0] for name in dict.fromkeys(names)])
+
+
+@dataclass(frozen=True, eq=False)
+class EfficientScore:
+    """The part of the score for `names` that the other parameters' scores do not explain, and its variance.
+
+    Call it on a row or a data set. `information` is I₁₁ − I₁₂I₂₂⁻¹I₂₁, and `full_information` is I₁₁, which is
+    what there would be if the other parameters were known.
+    """
+
+    names: list[str]
+    information: np.ndarray
+    full_information: np.ndarray
+    _function: Influence
+    _law: ModelLaw
+
+    def __call__(self, x: Any) -> np.ndarray:
+        return on_rows(self._function, self._law, x)
+
+    def __repr__(self) -> str:
+        return f"EfficientScore(names={self.names}, information={self.information.tolist()})"
+
+
+def efficient_score(
+    model: Model, theta: Any, interest: str | Sequence[str], *, covariates: Any = None
+) -> EfficientScore:
+    """The efficient score s₁ − I₁₂I₂₂⁻¹s₂ for the parameters named in `interest`, the others being a nuisance.
+
+    Bickel, Klaassen, Ritov and Wellner (1993), *Efficient and adaptive estimation for semiparametric models*.
+    """
+    best = convolution_bound(model, theta, covariates=covariates)
+    chosen, function = positions_of(best, interest, "interest"), best.require_influence()
+    block = np.ix_(chosen, chosen)
+    scale = np.sqrt(np.diag(best.cov)[chosen])
+    if np.linalg.eigvalsh(best.cov[block] / np.outer(scale, scale))[0] < 1 / MAX_INFLATION:
+        raise ValueError("A constraint ties the parameters in `interest` to each other. Leave one of them out.")
+    information = np.linalg.inv(best.cov[block])
+    score = Influence(function.terms, function.theta, information @ function.matrix[chosen])
+    return EfficientScore([best.names[i] for i in chosen], information, best.meat[block], score, best.law)
+
+
+def relative_efficiency(a: Limit, b: Limit, parameter: str | Sequence[str] | None = None) -> float:
+    """The efficiency of estimator `a` against `b`: b's variance over a's, or how many rows b needs for one of a's.
+
+    For several parameters it is the d-th root of the ratio of determinants. `parameter` names those to compare;
+    a result with just as many parameters is taken whole. Both must tend to the same value, so use `transform`
+    to make them comparable. It is NaN unless both are `se_ok`.
+    """
+    if not isinstance(a, Limit) or not isinstance(b, Limit):
+        raise TypeError("`relative_efficiency` compares two results of `limit` or `convolution_bound`.")
+    larger, other = (a, b) if a.layout.size >= b.layout.size else (b, a)
+    first = np.arange(larger.layout.size) if parameter is None else positions_of(larger, parameter, "parameter")
+    if parameter is not None and other.layout.size != len(first):
+        second = positions_of(other, parameter, "parameter")
+    elif set(other.names) == {larger.names[i] for i in first}:
+        second = np.array([other.names.index(larger.names[i]) for i in first])
+    else:
+        second = np.arange(other.layout.size)
+    if len(first) != len(second):
+        raise ValueError(f"The estimators have the parameters {a.names} and {b.names}. Choose with `parameter`.")
+    i, j = (first, second) if larger is a else (second, first)
+    if not (a.se_ok and b.se_ok):
+        return np.nan
+    slack = 1e-5 * np.sqrt(np.diag(a.cov)[i] + np.diag(b.cov)[j]) + 5 * (a.error[i] + b.error[j])
+    if np.any(np.abs(a.flat[i] - b.flat[j]) > slack):
+        raise ValueError(f"The estimators tend to different values, {a.flat[i]} and {b.flat[j]}.")
+    scale = np.sqrt(np.diag(b.cov)[j])
+    if not np.all(scale > 0) or np.linalg.eigvalsh(b.cov[np.ix_(j, j)] / np.outer(scale, scale))[0] < 1 / MAX_INFLATION:
+        raise ValueError("The covariance is singular. Use `parameter` to leave out what is fixed or tied.")
+    logs = np.linalg.slogdet(np.stack([a.cov[np.ix_(i, i)], b.cov[np.ix_(j, j)]]))[1]
+    return float(np.exp((logs[1] - logs[0]) / len(i)))

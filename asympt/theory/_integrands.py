@@ -1,0 +1,102 @@
+"""Functions of a row that a problem gives rise to, in the form that a law integrates."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._numerics.landmarks import zeros_of
+from .._numerics.layout import Layout
+from .._numerics.linalg import irregular
+from .._solving.density import turning_lines
+from .._solving.law import Law, RowFunction
+from .._solving.model_law import table_of
+from .._solving.problems import Problem
+from .._solving.program import Program, prepare
+from .._solving.special_values import across_special_values
+
+
+class Terms(eqx.Module):
+    """A problem's term and score, as functions of flat θ and a whole row."""
+
+    program: Program = eqx.field(static=True)
+    captured: tuple[Array, ...]
+
+    def inputs(self, row: Any) -> Any:
+        leaves = jax.tree.leaves(row)
+        return self.captured, [jnp.asarray(leaves[place]).astype(dtype) for place, dtype in self.program.trace.reads]
+
+    def term(self, theta: Array, row: Any) -> Array:
+        return self.program.term(theta, self.inputs(row))
+
+    def score(self, theta: Array, row: Any) -> Array:
+        """ψ: the gradient of a maximand, or the equations themselves."""
+        if not self.program.maximises:
+            return self.term(theta, row)
+        inputs = self.inputs(row)
+        return across_special_values(self.program, inputs, theta, lambda at: jax.grad(self.program.term)(at, inputs))
+
+    def knots(self, theta: Array, row: Any, position: int) -> Array:
+        read = [place for place, _ in self.program.trace.reads]
+        if position not in read:
+            return jnp.zeros(0)
+        return zeros_of(turning_lines(self.program, read.index(position)), theta, self.inputs(row))
+
+
+def terms_under(problem: Problem, layout: Layout, law: Law) -> Terms:
+    return Terms(*prepare(problem, layout, table_of(law)))
+
+
+class AtTheta(RowFunction):
+    terms: Terms
+    theta: Any
+
+    def knots(self, row: Any, position: int) -> Array:
+        return self.terms.knots(self.theta, row, position)
+
+
+class Scores(AtTheta):
+    """Rows ψ, ψ², and the derivative of ψ along `direction`, which makes quadrature find the jumps in a Hessian."""
+
+    direction: Any
+
+    def __call__(self, row: Any) -> Array:
+        psi, slope = jax.jvp(lambda theta: self.terms.score(theta, row), (self.theta,), (self.direction,))
+        return jnp.stack([psi, psi * psi, slope])
+
+
+class Meat(AtTheta):
+    def __call__(self, row: Any) -> Array:
+        psi = self.terms.score(self.theta, row)
+        return jnp.outer(psi, psi)
+
+
+class Influence(AtTheta):
+    """`matrix`·ψ."""
+
+    matrix: Any
+
+    def __call__(self, row: Any) -> Array:
+        return self.matrix @ self.terms.score(self.theta, row)
+
+
+class Contrast(AtTheta):
+    """The term at θ, less for a maximand the term at `reference` if `relative`."""
+
+    reference: Any
+    relative: Any
+
+    def __call__(self, row: Any) -> Array:
+        value = self.terms.term(self.theta, row)
+        if not self.terms.program.maximises:
+            return value
+        return value - jnp.where(self.relative, self.terms.term(self.reference, row), 0.0)
+
+    def knots(self, row: Any, position: int) -> Array:
+        return jnp.concatenate([self.terms.knots(theta, row, position) for theta in (self.theta, self.reference)])
+
+
+def probe_direction(steps: Any) -> Any:
+    return steps * irregular(len(steps))

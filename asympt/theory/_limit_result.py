@@ -1,0 +1,216 @@
+"""What an estimator tends to, and how it scatters around that."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.closure import Closure, close
+from .._numerics.data import as_table
+from .._numerics.domains import Counts, Finite
+from .._numerics.layout import Layout, not_found, ravel
+from .._numerics.report import Report
+from .._numerics.staging import staged
+from .._numerics.tails import critical_value
+from .._solving.law import Law, Mixture
+from .._solving.model_law import ModelLaw
+from .._solving.problems import Problem
+from .._solving.status import Status, estimate_is_valid
+from ._integrands import AtTheta, Contrast, Influence
+
+
+class _LogRatio(AtTheta):
+    """1 + log(law/model). The 1 keeps the tolerance above the rounding noise of a ratio that is exactly 1."""
+
+    law: Law
+
+    def __call__(self, row: Any) -> Array:
+        return 1 + (self.law.logpdf(row) - self.terms.term(self.theta, row))
+
+
+class _Squares(AtTheta):
+    """JᵀJ and the mean square of a row's residuals."""
+
+    def __call__(self, row: Any) -> tuple[Array, Array]:
+        residuals = lambda theta: self.terms.program.output(theta, self.terms.inputs(row))
+        jacobian = jax.jacfwd(residuals)(self.theta)
+        return jacobian.T @ jacobian, jnp.mean(residuals(self.theta) ** 2)
+
+
+@staged
+def map_rows(function: Any, rows: Any) -> Any:
+    return jax.vmap(function)(rows)
+
+
+@staged
+def _linearised(g: Closure, theta: Array) -> tuple[Any, Any]:
+    return g(theta), jax.jacfwd(lambda theta: ravel(g(theta))[0])(theta)
+
+
+def on_rows(function: Influence, law: Law, x: Any) -> np.ndarray:
+    """`function` at one row, or at each row of a data set. Columns that it does not read may be absent."""
+    paths, treedef = jax.tree.flatten_with_path(law.row)
+    source = as_table(x).tree if hasattr(x, "columns") else x
+    columns = {}
+    for position, dtype in function.terms.program.trace.reads:
+        value = source
+        for key in paths[position][0]:
+            name = getattr(key, "key", getattr(key, "idx", None))
+            if isinstance(value, dict) and name not in value:
+                raise ValueError(not_found(name, value, "column"))
+            value = getattr(value, key.name) if name is None else value[name]
+        columns[position] = np.asarray(value.cells() if hasattr(value, "cells") else value, dtype)
+    rows = [columns.get(i, np.zeros(shape.shape, shape.dtype)) for i, (_, shape) in enumerate(paths)]
+    try:
+        batch = np.broadcast_shapes(*(r.shape[: r.ndim - s.ndim] for r, (_, s) in zip(rows, paths, strict=True)))
+        rows = [
+            np.broadcast_to(r, batch + s.shape).reshape(-1, *s.shape) for r, (_, s) in zip(rows, paths, strict=True)
+        ]
+    except ValueError:
+        raise ValueError(f"Give a row of the form {law.row}, or a data set of such rows.") from None
+    return np.asarray(map_rows(function, treedef.unflatten(rows))).reshape(*batch, -1)
+
+
+def _references(law: Law) -> set[tuple[Any, bool | None]]:
+    """Which column each part of a law gives a density for, and whether that is one of probabilities."""
+    if isinstance(law, Mixture):
+        return set().union(*map(_references, law.laws))
+    if not isinstance(law, ModelLaw):
+        raise ValueError("The divergence needs a law with a density, and this one has point masses.")
+    return {(law.model.response, None if law.density is None else law.density.kind in (Counts, Finite))}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Limit:
+    """θ̂ → `params`, and √n(θ̂ − `params`) → N(0, `cov`). Matrices are flat, and labelled by `names`.
+
+    `bread` is −∂Eψ/∂θ and `meat` is Eψψᵀ, for the problem's own parameters. `ok` says whether the limit
+    exists, `se_ok` whether the normal law holds, and `status` and `message` why not; what does not hold is
+    NaN. `error` and `cov_error` are the Monte Carlo errors of `flat` and of the variances, 0 after quadrature.
+    """
+
+    layout: Layout
+    flat: np.ndarray
+    cov: np.ndarray
+    bread: np.ndarray
+    meat: np.ndarray
+    status: Status
+    message: str
+    error: np.ndarray
+    cov_error: np.ndarray
+    problem: Problem
+    law: Any
+    # None for dependent data, where one row has no influence of its own.
+    influence_function: Influence | None
+    inverse_bread: np.ndarray
+    # The derivative of `flat` in the problem's own parameters.
+    jacobian: np.ndarray
+
+    @property
+    def params(self) -> Any:
+        return self.layout.unravel(self.flat)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.layout.names)
+
+    @property
+    def ok(self) -> bool:
+        return bool(estimate_is_valid(self.status))
+
+    @property
+    def se_ok(self) -> bool:
+        return self.status == Status.OK
+
+    def require_influence(self) -> Influence:
+        if self.influence_function is None:
+            raise ValueError("This needs independent rows, and the problem's terms depend on the whole sample.")
+        return self.influence_function
+
+    def influence(self, x: Any) -> np.ndarray:
+        """The influence function A⁻¹ψ(x): (d,) at one row, (n, d) on a data set. Hampel (1974)."""
+        return on_rows(self.require_influence(), self.law, x)
+
+    def transform(self, g: Callable[[Any], Any]) -> "Limit":
+        """The delta method: the limit of g(θ̂), with covariance G·cov·Gᵀ."""
+        closure = close(lambda flat: g(self.layout.unravel(flat)), self.flat, source=g, key=self.layout)
+        value, jacobian = _linearised(closure, self.flat)
+        (flat, layout), jacobian = ravel(value, "g(theta)"), np.asarray(jacobian)
+        status, message, function = self.status, self.message, self.influence_function
+        if self.se_ok and not (np.isfinite(jacobian).all() and np.any(jacobian)):
+            status, message = Status.NOT_REGULAR, "g has no slope at the limit, so the delta method does not apply."
+            jacobian = jacobian * np.nan
+        if function is not None:
+            function = dataclasses.replace(function, matrix=jacobian @ function.matrix)
+        cov = jacobian @ self.cov @ jacobian.T
+        # Without their correlations, errors can only be bounded.
+        variances, spread = np.diag(self.cov), np.abs(jacobian)
+        relative = np.max(self.cov_error / np.where(variances > 0, variances, np.inf))
+        errors = {"error": spread @ self.error, "cov_error": relative * (spread @ np.sqrt(variances)) ** 2}
+        moved = {"layout": layout, "flat": flat, "cov": cov, "jacobian": jacobian @ self.jacobian}
+        return dataclasses.replace(self, **moved, **errors, status=status, message=message, influence_function=function)
+
+    @property
+    def value(self) -> float:
+        """The expected criterion at the limit; NaN if it diverges."""
+        function = self.require_influence()
+        if not function.terms.program.maximises:
+            raise ValueError(f"A {self.problem.role} has no criterion.")
+        return float(self.law.expect(Contrast(function.terms, function.theta, function.theta, np.False_)).value)
+
+    @property
+    def kl(self) -> float:
+        """The Kullback–Leibler divergence E log(law/model) at the limit, which makes it least. White (1982)."""
+        function, support = self.require_influence(), getattr(self.problem, "support", None)
+        if not self.problem.is_likelihood:
+            raise ValueError(f"The divergence needs a log-density, not a {self.problem.role}.")
+        responses, kinds = map(set, zip(*_references(self.law), strict=True))
+        kinds |= {None if support is None or callable(support) else isinstance(support, Counts | Finite)}
+        if getattr(self.problem, "response", None) not in (None, *responses) or len(responses) > 1:
+            raise ValueError("The divergence needs a model and a law with the same `response`.")
+        if len(kinds - {None}) > 1:
+            raise ValueError("The divergence needs a model and a law that are both discrete or both continuous.")
+        return max(float(self.law.expect(_LogRatio(function.terms, function.theta, self.law)).value) - 1, 0.0)
+
+    @property
+    def model_cov(self) -> np.ndarray:
+        """What n times the naive covariance tends to: A⁻¹, or for least squares σ²(E JᵀJ)⁻¹."""
+        if self.problem.form == "maximand":
+            naive = self.inverse_bread
+        elif self.problem.form == "residual":
+            function = self.require_influence()
+            squares, variance = map(np.asarray, self.law.expect(_Squares(function.terms, function.theta)).value)
+            free = np.ix_(*[np.diag(self.inverse_bread) != 0] * 2)
+            naive = np.zeros_like(squares)
+            naive[free] = variance * np.linalg.inv(squares[free])
+        else:
+            raise ValueError(f"A {self.problem.role} has no covariance but the sandwich, whose coverage is nominal.")
+        return self.jacobian @ naive @ self.jacobian.T
+
+    def coverage(self, level: float = 0.95) -> np.ndarray:
+        """How often, for large n, the interval from `model_cov` covers `params`: 2Φ(z·√(naive/true)) − 1, (d,)."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            widths = critical_value(level, None) * np.sqrt(np.diag(self.model_cov) / np.diag(self.cov) / 2)
+        return np.array([math.erf(width) for width in widths])
+
+    def summary(self) -> Report:
+        columns = {"": self.names, "limit": self.flat, "variance": np.diag(self.cov)}
+        if np.any(self.error):
+            columns |= {"limit mcse": self.error, "variance mcse": self.cov_error}
+        if self.problem.is_likelihood:
+            columns |= {"naive variance": np.diag(self.model_cov), "naive 95% covers": self.coverage()}
+        title = [f"Limit of the {type(self.problem).__name__} estimate", *[self.message] * (not self.se_ok)]
+        notes = ["Variances are those of sqrt(n) times the error."]
+        return Report(title, list(columns), list(zip(*columns.values(), strict=True)), notes)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()

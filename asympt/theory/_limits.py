@@ -1,0 +1,262 @@
+"""The limit of an estimator: the solver runs on a law's quadrature nodes, and Newton steps on integrals finish."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._fitting.fit import fit
+from .._fitting.result import Fit
+from .._fitting.weights import Frequency
+from .._numerics.layout import ravel
+from .._numerics.linalg import MAX_INFLATION
+from .._numerics.staging import is_eager, staged
+from .._numerics.switches import Break
+from .._solving.law import Law, Mixture
+from .._solving.model_law import ModelLaw, as_law
+from .._solving.newton import linearise, to_natural
+from .._solving.objective import Sums
+from .._solving.problems import Problem
+from .._solving.solution import Task
+from .._solving.status import FitWarning, Status, estimate_is_valid
+from ._dependent import simulated_limit
+from ._integrands import Influence, Terms, terms_under
+from ._limit_result import Limit
+from ._population import Mean, Population
+
+_ROUNDS, _STEPS = 8, 30
+# Lengths of a step, in units of one row's mean absolute influence.
+_CONVERGED, _UNMOVED = 1e-11, 1e-7
+
+_DIVERGES = "The expected score diverges under this law, or cannot be integrated, so there is no limit to report."
+_INFINITE_VARIANCE = "The score has no finite variance under this law, so the error is not normal at the rate √n."
+_NOT_SMOOTH = (
+    "The expected score has no derivative at the limit, or does not vanish there, so the error is not normal at the "
+    "rate √n. That happens at an edge of the support, a point mass, or a jump in the criterion or the density."
+)
+_IMPOSSIBLE = "The law has mass where the model has none, whatever the parameters, so the estimate has no limit."
+_MISSPECIFIED = "No parameters satisfy all the moments under this law, so the covariance of GMM does not apply."
+
+
+class Found(NamedTuple):
+    theta: np.ndarray
+    status: Status
+    message: str | None = None
+    bread: Any = np.nan
+    meat: Any = np.nan
+    inverse: Any = np.nan
+
+
+class _Powers(Influence):
+    def __call__(self, row: Any) -> Array:
+        influence = super().__call__(row)
+        return jnp.stack([influence, influence**2])
+
+
+@staged
+def _linear(task: Task, u: Array, score: Array, bread: Array) -> tuple[Array, ...]:
+    """The matrix from an expected score to a step in the box, the same for θ, and its inflation."""
+    _, inverse, inflation = linearise(task, u, Sums(score, bread, None, None), free_scale=False)
+    pulled = inverse @ task.chart.jacobian(u).T if task.objective.program.maximises else inverse
+    return pulled, to_natural(task, u, inverse), inflation
+
+
+_natural = staged(lambda chart, u: chart.natural(u))
+
+
+def _is_sampled(law: Law) -> bool:
+    if isinstance(law, Mixture):
+        return any(map(_is_sampled, law.laws))
+    return isinstance(law, ModelLaw) and law.drawn is not None
+
+
+def _fit_nodes(population: Population, theta: np.ndarray, init: Any, fixed: Any, least: float) -> tuple[Fit, float]:
+    """The fit to the nodes for `theta` whose weight exceeds `least`, and the sample size that they stand for."""
+    data, weights = population.rows(theta)
+    n = float(max(len(weights), 10_000))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FitWarning)
+        frequencies = Frequency(np.where(weights > least, n * weights, 0.0))
+        return fit(population.problem, data, init, weights=frequencies, fixed=fixed), n
+
+
+def _efficient_whitener(meat: np.ndarray) -> np.ndarray:
+    scale = np.sqrt(np.diag(meat))
+    return np.linalg.inv(np.linalg.cholesky(meat / np.outer(scale, scale))) / scale[None, :]
+
+
+class _Newton:
+    """Newton's method on the expected score, from a fit to the nodes."""
+
+    def __init__(self, population: Population, start: Fit) -> None:
+        task, self.population = start.setting.task, population
+        self.at_bound = np.asarray(start.solution.at_bound)
+        free = ~self.at_bound & (True if task.free is None else np.asarray(task.free))
+        # Only the program is used, and without the rows one compilation serves every law.
+        self.task = task._replace(objective=dataclasses.replace(task.objective, columns=(), weights=None), free=free)
+        self.u, self.chart = np.asarray(start.solution.point), task.chart
+        moved = [p for c in np.flatnonzero(free) for p in self.chart.natural_positions(c)]
+        self.moving = np.isin(np.arange(start.layout.size), moved)
+
+    def theta(self, u: np.ndarray) -> np.ndarray:
+        return u if self.chart.is_identity else np.asarray(_natural(self.chart, u))
+
+    def derivatives(self, here: Mean) -> tuple[np.ndarray, np.ndarray, float]:
+        """The bread, the meat, and the doubt that the bread exists."""
+        population, theta = self.population, self.theta(self.u)
+        bread, meat = population.matrices(theta, here)
+        if not population.terms.program.switches and population.agrees(theta, here, bread, self.moving):
+            return bread, meat, 0.0
+        bread, doubt = np.nan_to_num(bread), 0.0
+        for j in np.flatnonzero(self.moving):
+            bread[:, j], gap = population.differenced(theta, here, j)
+            doubt = max(doubt, gap)
+        if population.terms.program.maximises:
+            bread[self.moving] = np.where(self.moving, (bread + bread.T) / 2, bread.T)[self.moving]
+        return bread, meat, doubt
+
+    def descend(self, here: Mean, to_step: np.ndarray) -> tuple[Mean, float, float]:
+        """Steps with one bread. Returns the new mean, and the lengths of the first and the next step."""
+        unit = np.abs(to_step) @ here.size + 1e-4 * np.abs(self.u) + 1e-300
+        length = lambda mean: float(np.max(np.abs(to_step @ mean.score) / unit))
+        first, share = length(here), 1.0
+        for _ in range(_STEPS):
+            if length(here) < _CONVERGED or share < 1e-3:
+                break
+            u = self.u + share * to_step @ here.score / max(length(here), 1.0)
+            trial = self.population.mean(self.theta(u)) if self.chart.inside(u).all() else None
+            if trial is not None and length(trial) < length(here):
+                self.u, here, share = u, trial, 1.0
+            elif length(here) < _UNMOVED / 10:
+                break
+            else:
+                share /= 4
+        return here, first, length(here)
+
+    def run(self, here: Mean, efficient: bool) -> Found | None:
+        """None if it does not settle on a regular solution."""
+        for _ in range(_ROUNDS):
+            bread, meat, doubt = self.derivatives(here)
+            if efficient and np.isfinite(meat).all():
+                self.task = self.task._replace(whitener=_efficient_whitener(meat))
+            to_step, inverse, inflation = map(np.asarray, _linear(self.task, self.u, here.score, bread))
+            if not inflation < MAX_INFLATION:
+                return None
+            here, first, last = self.descend(here, to_step)
+            if first < _UNMOVED:
+                return Found(self.theta(self.u), Status.OK, None, bread, meat, inverse) if doubt < 1e-4 else None
+            if last > 0.9 * first:
+                return None
+        return None
+
+
+def _irregular(population: Population, start: Fit, init: Any, fixed: Any) -> Found:
+    """The limit where the expected score cannot be solved: that of the nodes, sharpened where that is possible."""
+    theta, program = np.asarray(start.flat), population.terms.program
+    kinds = {switch.kind for switch in program.switches}
+    if Break.WALL in kinds or not program.maximises:
+        # An estimate that hangs on the remotest node follows the tail for ever.
+        fewer, n = _fit_nodes(population, theta, init, fixed, 1e-7)
+        if abs(float(fewer.solution.value - start.solution.value)) > 1e-2 * n and program.maximises:
+            return Found(theta, Status.NO_MAXIMUM, _IMPOSSIBLE)
+    elif Break.JUMP in kinds and not fixed:
+        from scipy.optimize import minimize
+
+        def loss(point: np.ndarray) -> float:
+            inside = program.chart.inside(np.asarray(program.chart.coordinates(point))).all()
+            return float(np.nan_to_num(-population.value(point, theta), nan=np.inf)) if inside else np.inf
+
+        theta = minimize(loss, theta, method="Nelder-Mead", options={"xatol": 1e-9, "fatol": 1e-14}).x
+    return Found(theta, Status.NOT_REGULAR, _NOT_SMOOTH)
+
+
+def _from_sample(population: Population, start: Fit, n: float) -> Found:
+    """Under a law that is itself a sample, the expected score is as rough as a sample's, and the fit knows best."""
+    theta, inverse = np.asarray(start.flat), n * np.asarray(start.solution.inverse_bread)
+    here = population.mean(theta) if start.ok else None
+    if here is None or not np.isfinite(here.score).all():
+        return Found(theta, start.status, start.message) if here is None else Found(theta, Status.INACCURATE, _DIVERGES)
+    bread, meat = population.matrices(theta, here)
+    bread = np.linalg.pinv(inverse) if population.terms.program.switches else bread
+    return Found(theta, start.status, None if start.se_ok else start.message, bread, meat, inverse)
+
+
+def _solve(population: Population, theta: np.ndarray, init: Any, fixed: Any) -> Found:
+    program, problem = population.terms.program, population.problem
+    # A law whose mass is not 1 raises here, before any of its nodes is trusted.
+    population.mean(theta)
+    start, n = _fit_nodes(population, theta, init, fixed, 1e-13)
+    if _is_sampled(population.law):
+        return _from_sample(population, start, n)
+    theta = np.asarray(start.flat)
+    if not np.isfinite(theta).all() or not (start.ok or program.switches or program.formula is None):
+        return Found(theta, start.status, start.message)
+    here, newton = population.mean(theta), _Newton(population, start)
+    walled = any(switch.kind is Break.WALL for switch in program.switches)
+    if not np.isfinite(here.score).all():
+        if walled and start.status == Status.NOT_REGULAR:
+            return _irregular(population, start, init, fixed)
+        return Found(theta, Status.INACCURATE, _DIVERGES)
+    spare = program.form == "moments" and program.equation_count > newton.moving.sum()
+    hopeless = start.status in (Status.NO_MAXIMUM, Status.NO_ROOT) and not program.switches
+    found = None if hopeless else newton.run(here, spare and getattr(problem, "steps", 1) != 1)
+    if spare and start.ok:
+        rest = here if found is None else population.mean(found.theta)
+        if np.any(np.abs(rest.score) > (1e-2 if found is None else 1e-7) * rest.size):
+            # The limit then depends on every step's weights, which the fit has.
+            again, _ = _fit_nodes(population, theta, start.params, fixed, 0.0)
+            return Found(np.asarray(again.flat), Status.BAD_VARIANCE if again.ok else again.status, _MISSPECIFIED)
+    if found is None:
+        return _irregular(population, start, init, fixed) if start.ok else Found(theta, start.status, start.message)
+    return found._replace(status=Status.BOUNDARY, inverse=np.nan) if newton.at_bound.any() else found
+
+
+def make_limit(problem: Problem, law: Law, terms: Terms, found: Found) -> Limit:
+    """It warns if the limit is not regular."""
+    layout, status, message = terms.program.layout, found.status, found.message
+    size, count = layout.size, terms.program.equation_count
+    shapes = (count, size), (count, count), (size, count)
+    bread, meat, inverse = map(np.broadcast_to, (found.bread, found.meat, found.inverse), shapes)
+    if status == Status.OK and not np.isfinite(meat).all():
+        status, message = Status.BAD_VARIANCE, _INFINITE_VARIANCE
+    elif status != Status.OK:
+        inverse = inverse * np.nan
+    theta = found.theta if estimate_is_valid(status) else np.full(size, np.nan)
+    errors = np.zeros((2, size))
+    if not law.exact and estimate_is_valid(status):
+        errors = np.asarray(law.expect(_Powers(terms, theta, inverse)).error)
+    cov, message = inverse @ meat @ inverse.T, message or status.message
+    if status != Status.OK:
+        warnings.warn(message, FitWarning, stacklevel=3)
+    numbers = theta, (cov + cov.T) / 2, bread, meat, status, message, errors[0], errors[1]
+    return Limit(layout, *numbers, problem, law, Influence(terms, theta, inverse), inverse, np.eye(size))
+
+
+def limit(
+    problem: Problem, law: Any, init: Any, *, fixed: Mapping[str, Any] | None = None, n: int = 2000, reps: int = 200
+) -> Limit:
+    """The large-sample behaviour of `ap.fit(problem, data, init)` when the rows of `data` follow `law`.
+
+    The limit θ* solves Eψ(θ) = 0, and √n(θ̂ − θ*) → N(0, A⁻¹BA⁻ᵀ), with A = −∂Eψ/∂θ and B = Eψψᵀ. A is the
+    derivative of the expectation, so it is right for medians and quantiles. Huber (1967); van der Vaart
+    (1998), *Asymptotic statistics*, chapter 5.
+
+    `law` is `model.at(theta)`, a mixture of laws, or a data set whose rows are equally likely. A failure is
+    reported in the result's `ok`, `se_ok` and `message`, and by a `FitWarning`.
+
+    An `ap.Joint` has no rows to integrate over, so its limit is estimated from `reps` fits to samples of size
+    `n`, and `law` may also be a function `(key, n)` that draws such a sample.
+    """
+    if not is_eager():
+        raise TypeError("`limit` cannot run under a JAX transformation. Compute it first, and pass its numbers in.")
+    if getattr(problem, "whole_sample", False):
+        return simulated_limit(problem, law, init, fixed, n, reps)
+    if isinstance(law, Problem) or callable(law):
+        raise TypeError("`law` must be a law such as model.at(theta), or a data set.")
+    law, (theta, layout) = as_law(law), ravel(init)
+    terms = terms_under(problem, layout, law)
+    return make_limit(problem, law, terms, _solve(Population(problem, law, terms, theta), theta, init, fixed))
