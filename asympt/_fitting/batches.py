@@ -30,7 +30,6 @@ from .._solving.status import Status, estimate_is_valid, first_status
 from .audits import integration_errors, with_integration_verdict
 from .estimate import Estimate
 from .first_order import as_optimiser, descend, free_start, in_box
-from .method import has_plain_bread, solution_at
 from .result import warned
 from .setting import Setting, make_objective, make_setting
 
@@ -67,10 +66,7 @@ def _newton_step(task: Task, u: Array, totals: _Totals) -> tuple[Solution, Array
     return solution, jnp.max(jnp.abs(task.chart.jacobian(u) @ step) / unit)
 
 
-@staged
-def _solve_sample(task: Task) -> tuple[Solution, Array]:
-    solution = solve(task)
-    return solution, has_plain_bread(solution, solution_at(task, solution.point))
+_solve = staged(solve)
 
 
 @staged
@@ -163,9 +159,7 @@ def _random_rows(objectives: Iterable[tuple[Objective, int]], size: int) -> Obje
         draws = rng.random(n)
         arrays = [draws, *(np.asarray(values)[:n] for values in (objective.weights, *objective.columns))]
         if kept and [a.shape[1:] for a in arrays] != [a.shape[1:] for a in kept[0]]:
-            raise ValueError(
-                "The rows of the batches differ in shape. For groups, give `Grouped` the same largest size."
-            )
+            raise ValueError("The rows of the batches differ in shape. Give each `Grouped` a `shape` with one size.")
         kept.append([values[draws < threshold] for values in arrays])
         if sum(len(part[0]) for part in kept) > 2 * size:
             kept = [trimmed()]
@@ -177,12 +171,7 @@ def _random_rows(objectives: Iterable[tuple[Objective, int]], size: int) -> Obje
 
 
 def _from_sample(task: Task, sample: Objective) -> Array:
-    solution, smooth = _solve_sample(task._replace(objective=sample))
-    if solution.status == Status.OK and not smooth:
-        raise ValueError(
-            "The function has kinks, or is too ill-conditioned, for its Hessian to be summed over batches. "
-            "Use ap.fit on a sample that fits in memory."
-        )
+    solution = _solve(task._replace(objective=sample))
     # A sample can be separated, or lack a rare level, where the whole is not.
     return jnp.where(estimate_is_valid(solution.status) & ~solution.at_bound, solution.point, task.start)
 
@@ -266,6 +255,8 @@ def fit_batches(
     covariance, task = setting.covariance(cov), setting.task
     if not isinstance(covariance, Observed) and not (isinstance(covariance, Heteroskedastic) and covariance.number < 2):
         raise ValueError(f"With batches, `cov` must be 'observed', 'sandwich' or 'hc1', not {cov!r}.")
+    if task.objective.program.switches:
+        raise ValueError(f"The {problem.role} has kinks or jumps, so its bread cannot be summed over batches.")
 
     read = functools.partial(_objectives, setting, batches)
     u = _from_sample(task, _random_rows(read(), sample)) if solver is None else _from_optimiser(task, read(), solver)

@@ -1,7 +1,6 @@
 """Estimates with Wald errors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.fingerprint import Cache
+from .._numerics.closure import Closure, close
 from .._numerics.layout import Layout, ravel
 from .._numerics.report import Report
 from .._numerics.staging import is_traced, staged
@@ -58,8 +57,9 @@ class WaldEstimate(eqx.Module):
         """The delta method: g(θ̂), with covariance G·cov·Gᵀ for the Jacobian G of g at θ̂."""
         if not callable(g):
             raise TypeError(f"`transform` needs a function of the parameters, not {g!r}.")
-        traced, captured = _TRANSFORMS.fetch(g, self.layout, lambda: _trace(g, self.layout), lambda built: not built[1])
-        return _delta_method(traced, captured, self.flat, self.cov, self.df, self.code)
+        layout = self.layout
+        traced = close(lambda theta: g(layout.unravel(theta)), np.zeros(layout.size), source=g, key=("delta", layout))
+        return _delta_method(traced, self.flat, self.cov, self.df, self.code)
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         if is_traced(self.flat) or self.flat.ndim > 1:
@@ -171,47 +171,19 @@ def valid_errors(cov: Array, status: Array) -> tuple[Array, Array]:
     return cov, jnp.where(variances == 0, 0.0, jnp.sqrt(jnp.where(variances == 0, 1.0, variances)))
 
 
-@dataclass(frozen=True, eq=False)
-class _Transform:
-    """A jaxpr of flat θ. Its `constants` are None where it closes over a traced value."""
-
-    jaxpr: Any
-    constants: tuple[Any, ...]
-    layout: Layout
-
-
-_TRANSFORMS: Cache[tuple[_Transform, list[Array]]] = Cache(128)
-
-
-def _trace(g: Callable[[Any], Any], layout: Layout) -> tuple[_Transform, list[Array]]:
-    layouts = []
-
-    def flat_g(theta: Array) -> Array:
-        flat, found = ravel(g(layout.unravel(theta)), "g(theta)")
-        layouts.append(found)
-        return jnp.asarray(flat)
-
-    closed = jax.make_jaxpr(flat_g)(jax.ShapeDtypeStruct((layout.size,), float))
-    constants = tuple(None if is_traced(c) else c for c in closed.consts)
-    return _Transform(closed.jaxpr, constants, layouts[0]), [c for c in closed.consts if is_traced(c)]
-
-
 @staged
-def _delta_method(g: _Transform, captured: list[Array], *estimate: Any) -> Estimate:
-    remaining = iter(captured)
-    constants = [next(remaining) if c is None else c for c in g.constants]
-
-    def flat_g(theta: Array) -> tuple[Array, Array]:
-        (value,) = jax.core.eval_jaxpr(g.jaxpr, constants, theta)
-        return value, value
+def _delta_method(g: Closure, *estimate: Any) -> Estimate:
+    def flat_g(theta: Array) -> tuple[Array, Any]:
+        flat, layout = ravel(g(theta), "g(theta)")
+        return jnp.asarray(flat), layout.unravel(jnp.asarray(flat))
 
     def of_one(theta: Array, cov: Array, df: Array | None, code: Array) -> Estimate:
         if theta.ndim > 1:
             return jax.vmap(of_one)(theta, cov, df, code)
-        differentiate = jax.jacfwd if len(theta) <= max(64, g.layout.size) else jax.jacrev
+        differentiate = jax.jacfwd if len(theta) <= 64 else jax.jacrev
         jacobian, value = differentiate(flat_g, has_aux=True)(theta)
         # Where g is flat at θ̂, the first-order variance is zero although the estimate varies.
         status = first_status((code != Status.OK.value, code), (jnp.all(jacobian == 0), Status.NOT_REGULAR))
-        return Estimate(g.layout.unravel(value), cov=jacobian @ cov @ jacobian.T, df=df, status=status)
+        return Estimate(value, cov=jacobian @ cov @ jacobian.T, df=df, status=status)
 
     return of_one(*estimate)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._covariance.base import Covariance
+from .._numerics import lanes
 from .._numerics.fingerprint import ByIdentity, Cache
 from .._solving.landscape import landscape_at
 from .._solving.newton import newton
@@ -78,20 +79,26 @@ class FirstOrder(Method):
             z, inner, value = descend(optimiser, loss, state.z, state.inner)
             highest = jnp.where(state.steps == 0, value, state.highest)
             gained = value < state.lowest - 1e-6 * (highest - value)
-            idle = jnp.where(jnp.isfinite(value), jnp.where(gained, 0, state.idle + 1), _PATIENCE)
+            # A line search that has stopped moving would otherwise fail again and again, at full cost.
+            stuck = ~jnp.isfinite(value) | ((state.steps > 0) & jnp.all(jnp.abs(z - state.z) <= 1e-9 * jnp.abs(z)))
+            idle = jnp.where(stuck, _PATIENCE, jnp.where(gained, 0, state.idle + 1))
             better = jnp.isfinite(value) & (value < state.lowest)
             best, lowest = jnp.where(better, state.z, state.best), jnp.where(better, value, state.lowest)
-            return _State(z, inner, best, lowest, highest, state.steps + 1, idle)
+            moved = _State(z, inner, best, lowest, highest, state.steps, idle)
+            return lanes.choose(state.idle < _PATIENCE, moved, state)._replace(steps=state.steps + 1)
+
+        def running(state: _State) -> Array:
+            return lanes.any_lane((state.idle < _PATIENCE) & (state.steps < _MAX_STEPS))
 
         z, infinity = free_start(task), jnp.array(np.inf, float)
         start = _State(z, optimiser.init(z), z, infinity, infinity, jnp.array(0), jnp.array(0))
-        end = lax.while_loop(lambda state: (state.steps < _MAX_STEPS) & (state.idle < _PATIENCE), step, start)
+        end = lax.while_loop(running, step, start)
         return jnp.where(task.chart.inside(task.start), in_box(task, end.best), task.start)
 
     def solve(self, task: Task, covariance: Covariance) -> Solution:
         near = self._approach(lax.stop_gradient(task))
         task = task._replace(start=jnp.where(task.movable, near, task.start))
-        if task.chart.size <= _MAX_DIAGNOSED:
+        if task.chart.size <= _MAX_DIAGNOSED or task.objective.program.switches:
             return solve(task)
         still = lax.stop_gradient(task)
         invalid = input_status(still)

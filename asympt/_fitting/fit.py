@@ -64,7 +64,7 @@ def multistart(
     were found. The other arguments are those of `fit`.
     """
     table = as_table(data)
-    inits = inits(table.arrays()) if callable(inits) else inits
+    inits = table.given_to(inits) if callable(inits) else inits
     if not (isinstance(inits, list | tuple | range) or getattr(inits, "ndim", 0)) or not len(inits):
         raise TypeError(f"`inits` must be a list of starts, or an array with one in each row, not {inits!r}.")
     inits = list(inits if is_traced(inits) or not hasattr(inits, "ndim") else np.asarray(inits))

@@ -24,7 +24,7 @@ from .._solving.objective import Objective
 from .._solving.problems import Joint, Moments
 from .._solving.program import prepare
 from .._solving.solution import Solution, Task
-from .._solving.solve import with_implicit_derivative
+from .._solving.solve import sums_at, with_implicit_derivative
 from .._solving.status import Status, estimate_is_valid, first_status
 from .method import Method, Outcome, blank_solution, solution_at
 from .setting import Setting
@@ -181,7 +181,7 @@ class Gmm(Method):
     def reweighted(self, task: Task, solution: Solution, covariance: Covariance) -> tuple[Array, Array, Array, Array]:
         """With the efficient weights at θ̂: the whitener, whether it exists, the inverse bread, and Σg after a step."""
         whitener, regular = self._whitener(task, solution.point, covariance)
-        sums = task.objective.passes()(solution.theta)
+        sums = sums_at(task, solution.theta)
         inverse = linearise(task._replace(whitener=whitener), solution.point, sums, free_scale=False).inverse
         inverse = to_natural(task, solution.point, inverse)
         return whitener, regular, inverse, sums.score - sums.bread @ (inverse @ sums.score)
@@ -259,9 +259,11 @@ def make_gmm(setting: Setting, search: Method) -> Gmm:
     count, weight = task.objective.program.equation_count, problem.weight
     first: Any = setting.instrumented_parts() if weight is None else None
     if first is None:
-        weight = weight(setting.table.arrays()) if callable(weight) else weight
+        weight = setting.table.given_to(weight) if callable(weight) else weight
         first = np.eye(count) if weight is None else _first_whitener(weight, count)
     exact = count == task.chart.size and task.free is None
+    if problem.steps == "continuous" and task.objective.program.switches and not exact:
+        raise ValueError("Continuous updating needs smooth moments, but these have kinks or jumps. Use steps=2.")
     return Gmm(search, first, "exact" if exact else problem.steps, problem.centred)
 
 

@@ -10,10 +10,10 @@ from jax import Array
 
 from .._covariance.base import Covariance, Variance
 from .._covariance.weighting import efficient_whitener
-from .._numerics.linalg import MAX_INFLATION, diagonal
+from .._numerics.linalg import MAX_INFLATION
 from .._solving.newton import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
-from .._solving.solve import solve
+from .._solving.solve import solve, sums_at
 from .._solving.status import Status
 
 
@@ -86,18 +86,12 @@ class Newton(Method):
 def solution_at(task: Task, u: Array) -> Solution:
     """The value, bread and sandwich at `u`, with no claim that it is a root. INDEFINITE if the bread is unusable."""
     theta = task.chart.natural(u)
-    sums = task.objective.passes()(theta)
+    sums = sums_at(task, theta)
     _, inverse, inflation = linearise(task, u, sums, free_scale=False)
     inverse = to_natural(task, u, inverse)
     status = jnp.where(inflation < MAX_INFLATION, Status.OK.value, Status.INDEFINITE.value).astype(jnp.int32)
     variance = task.objective.meat(theta, through=inverse)
     return interior_solution(task, u, value_of(task, sums), inverse, variance, status)
-
-
-def has_plain_bread(solution: Solution, plain: Solution) -> Array:
-    """Whether `solution_at` repeats the solver's errors. At a kink, or if ill-conditioned, only the solver is right."""
-    variances = diagonal(solution.sandwich)
-    return jnp.all(jnp.abs(diagonal(plain.sandwich) - variances) <= 1e-6 * variances)
 
 
 def blank_solution(task: Task) -> Solution:

@@ -136,7 +136,7 @@ def make_setting(problem: Problem, data: Any, init: Any, weights: Any, fixed: Ma
         problem.check_data(table)
         if isinstance(weights, Frequency):
             problem.check_frequencies()
-    theta, layout = ravel(init(table.arrays()) if is_start_function(init) else init)
+    theta, layout = ravel(table.given_to(init) if is_start_function(init) else init)
     objective = make_objective(problem, layout, table, weights)
     program, free = objective.program, None
     if fixed is not None and not isinstance(fixed, Mapping):

@@ -18,7 +18,7 @@ from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
 from .._solving.status import Status, estimate_is_valid, first_status
 from .fit import method_for
-from .method import Method, Newton, Outcome, has_plain_bread, solution_at
+from .method import Method, Newton, Outcome, solution_at
 from .result import Fit, make_fit
 from .setting import make_setting
 
@@ -41,7 +41,8 @@ class Supplied(Method):
         # A flat top, as a median's is, has more optima than the one that the solver chose.
         as_good = here.value >= plain.value - 16 * EPS * jnp.abs(plain.value)
         far = ~(distance <= self.tolerance) & ~(as_good & (distance < 1))
-        smooth = has_plain_bread(root, plain)
+        # At a kink, or when the problem is ill-conditioned, only the solver's own bread may be right.
+        smooth = jnp.all(jnp.abs(diagonal(plain.sandwich) - variances) <= 1e-6 * variances)
         status = first_status(
             (~estimate_is_valid(root.status), root.status),
             (far, Status.NO_ROOT),

@@ -1,9 +1,12 @@
 """Data as users hold it, seen as a table of columns that are converted and checked only when read."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Number
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from numbers import Number, Real
 from typing import Any
 
 import jax
@@ -26,7 +29,7 @@ def _is_series(x: Any) -> bool:
 
 
 def _is_frame(x: Any) -> bool:
-    return hasattr(x, "columns") and hasattr(x, "shape")
+    return hasattr(x, "shape") and hasattr(x, "columns")
 
 
 def _is_cell(x: Any) -> bool:
@@ -48,6 +51,9 @@ def list_rows(mask: Any) -> str:
 
 
 def _series_values(series: Any, name: str, labels: bool) -> np.ndarray:
+    dtype = getattr(series, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
+        return np.asarray(series)
     import narwhals as nw
 
     column = nw.from_native(series, series_only=True)
@@ -56,12 +62,29 @@ def _series_values(series: Any, name: str, labels: bool) -> np.ndarray:
         raise ValueError(f"{name} has missing values in {list_rows(missing)}. Drop or fill those rows first.")
     if not labels and column.dtype in (nw.Categorical, nw.Enum):
         raise TypeError(f"{name} is categorical. Make it numeric, or expand it into dummy columns.")
+    if cell_shape := _cell_shape(series):
+        cells = column.to_list()
+        if (odd := np.array([np.shape(cell) != cell_shape for cell in cells])).any():
+            raise ValueError(f"{name} has shape {cell_shape} in row 0, but not in {list_rows(odd)}.")
+        return np.array(cells)
     return np.asarray(column.to_numpy())
+
+
+def _cell_shape(series: Any) -> tuple[int, ...]:
+    """The shape of the first cell, if the series is of a type that can hold a vector in each."""
+    dtype = getattr(series, "dtype", None)
+    if getattr(dtype, "kind", "O") != "O" or not len(series):
+        return ()
+    first = series.iloc[0] if hasattr(series, "iloc") else series[0]
+    first = first.as_py() if hasattr(first, "as_py") else first
+    return np.array(first, object).shape if isinstance(first, list) else tuple(getattr(first, "shape", ()))
 
 
 def _as_numbers(cells: np.ndarray, name: str) -> np.ndarray:
     if cells.dtype.kind in "fiub":
         return cells
+    if jnp.issubdtype(cells.dtype, jnp.floating):
+        return cells.astype(float)
     if cells.dtype.kind not in "OUST":
         raise TypeError(f"{name} holds {cells.dtype} values. Convert them to real numbers.")
     flat = cells.ravel().tolist()
@@ -74,7 +97,7 @@ def _as_numbers(cells: np.ndarray, name: str) -> np.ndarray:
             f"{name} holds text, such as {cells[shown].tolist()[0]!r}, in {list_rows(shown)}. Convert it to "
             "numbers (mind decimal commas and missing-value codes), or expand categories into dummy columns."
         )
-    missing = np.reshape([not isinstance(cell, Number | np.bool_) for cell in flat], cells.shape)
+    missing = np.reshape([not isinstance(cell, Real | Decimal | np.bool_) for cell in flat], cells.shape)
     if missing.any():
         raise ValueError(f"{name} has missing or non-numeric values in {list_rows(missing)}.")
     exact = np.array(flat).reshape(cells.shape)
@@ -97,6 +120,7 @@ class Column:
     source: Any
     shape: tuple[int, ...]
     parts: tuple["Column", ...] = ()
+    labelled: bool = field(default=True, kw_only=True)
 
     def cells(self, *, labels: bool = False) -> Any:
         """The values in their own dtype: numbers unless `labels`, and checked unless traced."""
@@ -165,7 +189,13 @@ def make_column(source: Any, name: str) -> Column:
             raise ValueError(f"The rows of {name!r} differ in length.") from None
         # NumPy would turn the numbers beside a text cell into text as well.
         source = np.array(source, dtype=object) if cells.dtype.kind in "US" else cells
-    shape = (len(source),) if _is_series(source) else getattr(source, "shape", ())
+    if type(source).__module__.startswith("pandas") and not hasattr(source, "iloc") and _is_series(source):
+        import pandas as pd
+
+        # An index or an extension array has no row labels, and so is paired with any series by position.
+        series = pd.Series(source)
+        return Column(name, series, series.shape, labelled=False)
+    shape = (len(source), *_cell_shape(source)) if _is_series(source) else getattr(source, "shape", ())
     if not shape:
         raise TypeError(
             f"{name!r} must be an array, list or frame with one entry for each row, not {source!r}. "
@@ -242,6 +272,15 @@ class Table:
         _require_same_index([*self.columns, column])
         return column
 
+    def given_to(self, fn: Callable[[Any], Any]) -> Any:
+        """`fn` of the `arrays`. If it asks for a column that was left out, that column's fault is raised."""
+        try:
+            return fn(self.arrays())
+        except KeyError as error:
+            if isinstance(self.tree, dict) and error.args:
+                self.column(error.args[0]).read()
+            raise
+
     def arrays(self) -> Any:
         """The data as a pytree of float64 arrays, less the columns that are not valid numbers."""
 
@@ -266,7 +305,7 @@ def _one_for_each_group(column: Column, name: str) -> Column:
 
 
 def _require_same_index(columns: Sequence[Column]) -> None:
-    indexed = [c for column in columns for c in column.parts or [column] if hasattr(c.source, "iloc")]
+    indexed = [c for column in columns for c in column.parts or [column] if c.labelled and hasattr(c.source, "iloc")]
     for column in indexed[1:]:
         if not column.source.index.equals(indexed[0].source.index):
             raise ValueError(
@@ -285,7 +324,12 @@ def as_table(data: Any) -> Table:
     elif getattr(getattr(data, "dtype", None), "names", None):
         data = {name: data[name] for name in data.dtype.names}
     elif isinstance(data, list) and data and isinstance(data[0], Mapping):
-        data = {key: [record.get(key) for record in data] for key in data[0]}
+        keys = dict.fromkeys(key for record in data for key in record)
+        data = {key: [record.get(key) for record in data] for key in keys}
+    elif isinstance(data, str | os.PathLike):
+        raise TypeError(
+            f"The data are the text {str(data)!r}. Read a file into a frame first, as with pandas.read_csv."
+        )
     elif hasattr(data, "collect"):
         raise TypeError("The data are a lazy frame. Call .collect() on it first.")
     elif isinstance(data, list) and not _is_column(data) and len({item.shape for item in data}) == 1:
@@ -293,6 +337,9 @@ def as_table(data: Any) -> Table:
             "A list of arrays of one shape could be rows or columns. Use np.stack(data) for rows, and a tuple "
             "or dict for columns."
         )
+    if type(data) is dict and len({isinstance(key, str) for key in data}) > 1:
+        # JAX sorts the keys of a plain dict, and names cannot be sorted among numbers.
+        data = OrderedDict(data)
     leaves, treedef = jax.tree.flatten_with_path(data, is_leaf=_is_column)
     columns = tuple(make_column(leaf, path_name(path_keys(path), "data")) for path, leaf in leaves)
     if not columns or not any(column.shape[0] for column in columns):

@@ -181,7 +181,7 @@ class Cox(Joint):
             return
         if np.any(odd := (event != 0) & (event != 1)):
             raise ValueError(
-                f"Column {self.columns[1]!r} must be 1 for an event and 0 for censoring, but is not in {list_rows(odd)}."
+                f"Column {self.columns[1]!r} must be 1 for an event or 0 if censored, but is not in {list_rows(odd)}."
             )
         if not np.any(event):
             raise ValueError(f"Column {self.columns[1]!r} has no events.")

@@ -120,7 +120,7 @@ def test_mistakes_with_groups():
         ap.fit(ap.Criterion(lambda mu, row: -jnp.sum((row["y"] - mu) ** 2)), ap.Grouped(frame, "id"), 0.0)
     with pytest.raises(ValueError, match="'age' varies in groups"):
         ap.fit(POOLED, ap.Grouped(frame, "id"), 0.0, cov=ap.Cluster("age"))
-    with pytest.raises(ValueError, match=r"'y' has missing values in row 17\b"):
+    with pytest.raises(ValueError, match=r"'y' has NaN .* in row 17\b"):
         ap.fit(POOLED, ap.Grouped(frame.assign(y=frame["y"].mask(frame.index == 17)), "id"), 0.0)
     with pytest.raises(ValueError, match="too unbalanced"):
         ap.Grouped({"id": np.maximum(np.arange(-100_000, 100_000), 0)}, "id")

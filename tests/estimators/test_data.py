@@ -1,0 +1,144 @@
+"""Every way of holding the same numbers gives the same fit, and anything else an error that names the cause."""
+
+import decimal
+import io
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+import asympt as ap
+
+AGE, TREATED, Y = [31, 45, 27, 52, 38, 60], [1, 0, 0, 1, 1, 0], [2.5, 3.0, 1.25, 6.0, 4.5, 4.0]
+COLUMNS = {"age": AGE, "treated": TREATED, "y": Y}
+LINE = ap.LeastSquares(lambda b, row: row["y"] - b[0] - b[1] * jnp.log(row["age"]) - b[2] * row["treated"])
+EXPECTED = np.linalg.lstsq(np.column_stack([np.ones(6), np.log(AGE), TREATED]), Y)[0]
+FRAME = pd.DataFrame(COLUMNS)
+
+
+def fit(data, **options):
+    return ap.fit(LINE, data, np.zeros(3), **options)
+
+
+SAME = {
+    "lists": COLUMNS,
+    "tuples": {name: tuple(values) for name, values in COLUMNS.items()},
+    "records": FRAME.to_dict("records"),
+    "structured": FRAME.to_records(index=False),
+    "narrow": {"age": np.int8(AGE), "treated": np.bool_(TREATED), "y": np.float32(Y)},
+    "jax": {"age": jnp.array(AGE, jnp.int32), "treated": jnp.array(TREATED, bool), "y": jnp.array(Y, jnp.bfloat16)},
+    "big-endian": {name: np.array(values, ">f8") for name, values in COLUMNS.items()},
+    "unmasked": {name: np.ma.array(values, mask=False) for name, values in COLUMNS.items()},
+    "objects": FRAME.astype(object),
+    "decimals": COLUMNS | {"y": [decimal.Decimal(str(y)) for y in Y]},
+    "pandas": FRAME.set_axis(list("uvwxyz")),
+    "series": dict(FRAME.items()),
+    "index": COLUMNS | {"age": pd.Index(AGE)},
+    "extension array": COLUMNS | {"age": pd.array(AGE, "Int64")},
+    "nullable": FRAME.astype({"age": "UInt8", "treated": "boolean", "y": "Float64"}),
+    "sparse": FRAME.astype({"treated": pd.SparseDtype(int, 0)}),
+    "arrow-backed": FRAME.convert_dtypes(dtype_backend="pyarrow"),
+    "unread faults": FRAME.assign(name=list("abcdef"), gap=np.nan, day=pd.Timestamp(0), kind=pd.Categorical(AGE)),
+    "numbered columns": pd.concat([FRAME, pd.DataFrame({0: AGE})], axis=1),
+    "polars": pl.DataFrame(COLUMNS).with_columns(pl.col("treated").cast(bool), name=pl.lit("a"), gap=None),
+    "polars decimal": pl.DataFrame(COLUMNS).with_columns(pl.col("y").cast(pl.Decimal(5, 2))),
+    "arrow": pa.table(COLUMNS),
+    "Data": ap.Data(FRAME.rename(columns={"y": "loss"}), y="loss"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_same_numbers_same_fit(form):
+    assert_allclose(fit(SAME[form]).params, EXPECTED, rtol=1e-9)
+
+
+def spoiled(value):
+    return [*AGE[:2], value, *AGE[3:]]
+
+
+def read(text, **options):
+    return pd.read_csv(io.StringIO(text), **options)
+
+
+CSV = FRAME.to_csv(index=False)
+REFUSED = {
+    "NaN": (COLUMNS | {"age": spoiled(np.nan)}, r"'age' has NaN .* row 2\b"),
+    "infinite": (pl.DataFrame(COLUMNS | {"age": np.array(spoiled(np.inf))}), r"'age' has NaN or infinite .* row 2\b"),
+    "None": (COLUMNS | {"age": spoiled(None)}, r"'age' has missing .* row 2\b"),
+    "NA": (FRAME.assign(age=pd.array(spoiled(None), "Int64")), r"'age' has missing .* row 2\b"),
+    "null": (pl.DataFrame(COLUMNS | {"age": spoiled(None)}), r"'age' has missing .* row 2\b"),
+    "arrow null": (pa.table(COLUMNS | {"age": spoiled(None)}), r"'age' has missing .* row 2\b"),
+    "masked": (COLUMNS | {"age": np.ma.masked_equal(AGE, 27)}, r"'age' is masked in row 2\b"),
+    "absent key": ([{"treated": 1, "y": 1.0}, *FRAME.to_dict("records")], r"'age' has missing .* row 0\b"),
+    "typo": (read(CSV.replace("27", "2T")), r"'age' holds text, such as '2T', in row 2\b"),
+    "decimal commas": (read(FRAME.to_csv(sep=";", decimal=","), sep=";"), r"'y' holds text, such as '2,5'.*commas"),
+    "separator": (read(FRAME.to_csv(sep=";", index=False)), "age;treated;y"),
+    "spaces": (read(CSV.replace(",", ", ")), "Did you mean ' y'"),
+    "categorical": (FRAME.astype({"age": "category"}), "'age' is categorical"),
+    "bare categorical": (COLUMNS | {"age": pd.Categorical(AGE)}, "'age' is categorical"),
+    "polars categorical": (pl.DataFrame(COLUMNS).cast({"age": str}).cast({"age": pl.Categorical}), "is categorical"),
+    "dates": (FRAME.assign(age=pd.to_datetime(AGE)), "'age' holds datetime"),
+    "complex": (COLUMNS | {"age": spoiled(1j)}, "'age' holds complex"),
+    "complex objects": (FRAME.assign(age=np.array(spoiled(1j), object)), r"'age' has .* row 2\b"),
+    "lengths": (COLUMNS | {"y": Y[:5]}, "'age' has 6 rows and 'y' has 5"),
+    "empty": (FRAME[:0], "no rows"),
+    "indexes": (dict(FRAME.items()) | {"y": FRAME["y"][::-1]}, "different pandas indexes"),
+    "twice": (pd.concat([FRAME, FRAME["y"]], axis=1), "two columns named 'y'"),
+    "lazy": (pl.DataFrame(COLUMNS).lazy(), "collect"),
+    "constant": (COLUMNS | {"k": 3}, "Constants belong"),
+    "path": ("trial.csv", "Read a file"),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_faults_are_named(fault):
+    data, match = REFUSED[fault]
+    with pytest.raises((TypeError, ValueError), match=match):
+        fit(data)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_gathered_columns_keep_their_names_and_order(library):
+    frame = library.DataFrame(COLUMNS | {"log age": np.log(AGE), "<b>": np.bool_(TREATED)})
+    problem = ap.LeastSquares(lambda b, row: row["y"] - row["x"] @ b)
+    result = ap.fit(problem, ap.Data(frame, x=[1, "log age", "<b>"]), np.zeros(3))
+    assert_allclose(result.params, EXPECTED, rtol=1e-9)
+    assert list(result.to_frame().index) == ["theta[const]", "theta[log age]", "theta[<b>]"]
+    assert "<b>" not in result.summary().to_html()
+    with pytest.raises(ValueError, match="Did you mean 'age'"):
+        ap.Data(frame, x=["agee"])
+
+
+@pytest.mark.parametrize("frame", [FRAME, pl.DataFrame(COLUMNS)], ids=["pandas", "polars"])
+def test_a_column_of_vectors(frame):
+    x = np.column_stack([np.ones(6), np.log(AGE), TREATED]).tolist()
+    frame = frame.assign(x=x) if isinstance(frame, pd.DataFrame) else frame.with_columns(x=pl.Series(x))
+    assert_allclose(ap.fit(ap.LeastSquares(lambda b, r: r["y"] - r["x"] @ b), frame, np.zeros(3)).params, EXPECTED)
+
+
+def test_labels_of_any_type_give_the_same_clusters():
+    ids = [0, 0, 1, 1, 2, 2]
+    expected = fit(FRAME, cov=ap.Cluster(ids)).se
+    huge = [2**62 + i for i in ids]
+    for labels in (list("aabbcc"), pd.Categorical(list("ccaabb")), pd.to_datetime(ids), huge, pd.array(huge, "Int64")):
+        assert_allclose(fit(FRAME.assign(id=labels), cov=ap.Cluster("id")).se, expected, rtol=1e-12)
+    with pytest.raises(ValueError, match=r"missing .* row 1\b"):
+        fit(FRAME.assign(id=["a", None, "b", "b", "c", "c"]), cov=ap.Cluster("id"))
+
+
+def test_a_start_function_meets_the_fault_of_its_column():
+    with pytest.raises(ValueError, match=r"'age' has NaN .* row 2\b"):
+        ap.fit(LINE, COLUMNS | {"age": spoiled(np.nan)}, lambda data: np.full(3, data["age"].mean()))
+
+
+def test_a_fit_does_not_see_later_changes_to_the_data():
+    data = {name: np.array(values, float) for name, values in COLUMNS.items()}
+    result = fit(data)
+    data["y"][0] = 100
+    assert_allclose(
+        result.with_cov(ap.Cluster([0, 0, 1, 1, 2, 2])).se, fit(FRAME, cov=ap.Cluster([0, 0, 1, 1, 2, 2])).se
+    )
