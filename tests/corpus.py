@@ -174,7 +174,13 @@ def fitted(name):
     frame, expected = load(name)
     case = CASES[name]
     init = {key: float(key in case.ones) for key in expected["names"]} | (case.start or {})
-    return ap.fit(case.problem, frame, init, weights=case.weights)
+    fit = ap.fit(case.problem, frame, init, weights=case.weights)
+    found = fit.params
+    if name == "mixture_faithful" and found["mu1"] > found["mu2"]:
+        # Either labelling is right, and R's has the lower mean first.
+        swapped = {key: found[key.translate(str.maketrans("12", "21"))] for key in found} | {"p": 1 - found["p"]}
+        return ap.fit(case.problem, frame, swapped)
+    return fit
 
 
 def in_order(tree, expected):

@@ -125,7 +125,10 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
         # Scales that a maximand without curvature of its own in some direction still has.
         across = jnp.max(jnp.where(bend[None, :] > 0, new.curvature**2 / bend[None, :], 0.0), 1)
         own = jnp.sqrt(jnp.maximum(jnp.maximum(bend, across), slope**2 / (4 * new.magnitude + 1e-300)))
-        steepest = jnp.where(first, jnp.where(frame.whitened, 1.0, own), jnp.maximum(old.steepest, own))
+        # Scales met where the function was vastly larger, as after a start that overflows exp, are forgotten.
+        fade = jnp.where(first | frame.whitened, 1.0, jnp.sqrt(jnp.clip(new.magnitude / magnitude, 1e-4, 1.0)))
+        fade = jnp.where(accepted & (new.magnitude > 0), fade, 1.0)
+        steepest = jnp.where(first, jnp.where(frame.whitened, 1.0, own), jnp.maximum(fade * old.steepest, own))
         unknown = 1e-3 * jnp.sqrt(new.magnitude + 1e-200) / jnp.where(start == 0, 1.0, jnp.abs(start))
         steepest = jnp.where(steepest > 0, steepest, unknown)
         drift = jnp.where(~first & (gain > 1e-11 * magnitude), state.trial - old.u, old.drift)
@@ -133,7 +136,7 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
 
         grown = jnp.where(ratio > 0.75, jnp.maximum(state.radius, 2.5 * state.length), state.radius)
         radius = jnp.where(accepted & (ratio > 0.25), grown, jnp.where(accepted, 0.5, 0.25) * state.length)
-        radius = jnp.where(first, caution * jnp.sqrt(new.magnitude) + 1e-150, radius)
+        radius = jnp.where(first, caution * jnp.sqrt(new.magnitude) + 1e-150, fade * radius)
 
         u, local = best.u, best.local
         curvature, slope = frame.completed(local.curvature), local.gradient @ directions

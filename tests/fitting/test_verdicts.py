@@ -200,3 +200,11 @@ def test_stacked_ratio():
     problem = ap.Equations(lambda t, row: (row[0] - t[0], row[1] - t[1], t[1] / t[0] - t[2]))
     fit = ap.fit(problem, ([1, 2, 3, 6], [2, 3, 7, 12]), np.ones(3))
     assert_allclose([fit.params[2], fit.se[2]], [2, 0.117851], rtol=1e-5)
+
+
+def test_a_start_that_nearly_overflows():
+    rng = np.random.default_rng(8)
+    data = {"x": design(rng.normal(2000, 5, 100)), "y": rng.poisson(3, 100)}
+    model = ap.Model(lambda b, row: row["y"] * (row["x"] @ b) - jnp.exp(row["x"] @ b))
+    near, far = (ap.fit(model, data, np.full(2, start)) for start in (0.0, 0.1))
+    assert_allclose([far.params, far.se], [near.params, near.se], rtol=1e-7)
