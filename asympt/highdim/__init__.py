@@ -12,6 +12,7 @@ from .detection import (
     sparse_means,
 )
 from .logistic import LogisticLimit, logistic_boundary, logistic_limit
+from .robust import robust_limit
 
 __all__ = [
     "CorrectedFit",
@@ -24,6 +25,7 @@ __all__ = [
     "logistic_limit",
     "max_test",
     "risk_of_test",
+    "robust_limit",
     "separation_rate",
     "smooth_test",
     "sparse_means",

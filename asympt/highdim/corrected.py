@@ -62,9 +62,11 @@ def _read_design(objective: Objective, theta: Array, inverse_bread: Array, y: Ar
     return _Design(is_logistic, constant, means, (len(theta) - has_intercept.astype(float)) / n, centre, spread)
 
 
-def _estimated_limit(kappa: Any, centre: Any, spread: Any) -> np.ndarray:
+def _estimated_limit(*numbers: Any) -> np.ndarray:
+    # A callback that runs a JAX operation can deadlock, so the arguments leave JAX first.
+    kappa, centre, spread = (np.asarray(number).item() for number in numbers)
     usable = np.isfinite([centre, spread]).all() and 0 < kappa < 0.5
-    limit = limit_from_logits(float(kappa), float(centre), float(spread)) if usable else None
+    limit = limit_from_logits(kappa, centre, spread) if usable else None
     return np.full(len(LogisticLimit._fields), np.nan) if limit is None else np.array(limit)
 
 
@@ -174,7 +176,7 @@ def corrected_logistic(fit: Fit, *, gamma: float | None = None) -> CorrectedFit:
         known = np.array(logistic_limit(fit.layout.size / setting.table.n, gamma))
         values: Any = known if eager else jnp.where(jnp.any(design.constant != 0), np.nan, known)
     elif eager:
-        values = _estimated_limit(*map(float, design[-3:]))
+        values = _estimated_limit(*design[-3:])
         if fit.se_ok and np.isnan(values).any():
             raise ValueError(
                 f"The correction cannot be computed at p/n = {float(design.kappa):.3g}. It needs at least one slope, "

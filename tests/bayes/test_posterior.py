@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import stats as jstats
+from matplotlib.figure import Figure
 from scipy import integrate, special, stats
 
 import asympt as ap
 from asympt import bayes
+from asympt.plot._decisions import posterior as plot_posterior
 
 COIN = ap.Model(lambda p, y: y * jnp.log(p) + (1 - y) * jnp.log1p(-p), constraints=ap.interval(0, 1))
 NORMAL = ap.Model(lambda t, y: jstats.norm.logpdf(y, t["mu"], t["sigma"]), constraints={"sigma": ap.positive})
@@ -144,15 +146,8 @@ def test_importance_sampling_reports_tails_that_it_cannot_cover():
     assert not found.ok and found.pareto_k > 0.7
 
 
-def test_draws_from_numpyro_and_blackjax_shaped_states():
-    import numpyro
-    import numpyro.distributions as dist
-
-    def program():
-        numpyro.sample("y", dist.Bernoulli(numpyro.sample("p", dist.Uniform())), obs=tosses(30, 100) * 1.0)
-
-    mcmc = numpyro.infer.MCMC(numpyro.infer.NUTS(program), num_warmup=200, num_samples=4000, progress_bar=False)
-    mcmc.run(jax.random.key(0))
+def test_draws_in_the_forms_that_samplers_give():
+    mcmc = types.SimpleNamespace(get_samples=lambda: {"p": np.random.default_rng(0).beta(31, 71, 4000)})
     found = bayes.posterior(COIN, tosses(30, 100), 0.5, draws=mcmc)
     assert found.params == pytest.approx(mcmc.get_samples()["p"].mean())
     assert found.log_evidence == pytest.approx(-63.2572162, abs=1e-3)
@@ -194,3 +189,9 @@ def test_refusals():
         bayes.posterior(NORMAL, SAMPLE, START, lambda t: jstats.uniform.logpdf(t["mu"], 1, 2))
     with pytest.raises(TypeError, match="not a criterion"):
         bayes.laplace(ap.Criterion(lambda t, y: -((y - t) ** 2)), SAMPLE, 0.0)
+
+
+def test_the_plot_shows_the_marginal_density():
+    ax = plot_posterior(bayes.posterior(COIN, tosses(30, 100), 0.5), ax=Figure().subplots())
+    for line, law in zip(ax.lines, [stats.beta(31, 71), stats.norm(0.3, 0.0021**0.5)], strict=True):
+        np.testing.assert_allclose(line.get_ydata(), law.pdf(line.get_xdata()), atol=0.01)

@@ -1,0 +1,171 @@
+"""A model on a parameter grid as a finite experiment."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._fitting.setting import make_objective
+from .._numerics.arguments import parameter_grid
+from .._numerics.cubature import map_points
+from .._numerics.data import as_table
+from .._numerics.layout import Layout
+from .._numerics.staging import is_eager, staged
+from .._solving.model import Model
+from .._solving.objective import Objective
+from .estimation import least_favourable, posterior_means
+from .family import NEGLIGIBLE, Cells, Family, continuous_cells, discrete_cells, make_family
+from .games import MAX_PARAMETERS, Decision, bayes_rule, minimax
+from .losses import GridBayes, Loss, Target, loss_table, prior_weights, target_table
+from .tables import MAX_COEFFICIENTS, ratio_classes, require_at_most
+
+_MAX_PRODUCT_WORK = 500_000_000
+
+
+@staged
+def _log_likelihood(objective: Objective, points: Array) -> Array:
+    totals = map_points(objective.total, points, objective.length)
+    return jnp.where(jnp.isfinite(totals), totals, -np.inf)
+
+
+def _sample_log_likelihood(model: Model, data: Any, points: np.ndarray, layout: Layout) -> Array:
+    return _log_likelihood(make_objective(model, layout, as_table(data)), points)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Experiment:
+    """`probs[θ, x]` for the values of a minimal sufficient statistic. `outcomes` has a sample that gives each."""
+
+    probs: np.ndarray
+    outcomes: Any
+    family: Family
+
+    def __repr__(self) -> str:
+        return f"Experiment({len(self.probs)} parameter values, {self.probs.shape[1]} outcomes, n={self.family.n})"
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.probs, dtype)
+
+    def locate(self, data: Any) -> int:
+        """The outcome whose likelihood ratios are nearest to those of a sample, as an index into a rule."""
+        family = self.family
+        if as_table(data).n != family.n:
+            raise ValueError(f"The experiment has samples of {family.n} rows, not {as_table(data).n}.")
+        logs = np.asarray(_sample_log_likelihood(family.law.model, data, family.points, family.layout))
+        if logs.max() == -np.inf:
+            raise ValueError("These data are impossible at every point of the grid.")
+        ratios = np.exp(logs - logs.max())
+        return int(np.abs(np.sqrt(self.probs / self.probs.max(0)) - np.sqrt(ratios)[:, None]).sum(0).argmin())
+
+    def _decide(self, loss: Loss, target: Target, actions: Any, prior: np.ndarray | None) -> Decision:
+        grid = self.family.points, self.family.layout
+        if loss is None and actions is None:
+            values, form = target_table(target, *grid)
+            found = (
+                least_favourable(self.probs, values) if prior is None else posterior_means(self.probs, values, prior)
+            )
+            return replace(found, rule=form.unravel(found.rule))
+        losses = loss_table(loss, target, actions, *grid)[0]
+        return minimax(self.probs, losses) if prior is None else bayes_rule(self.probs, losses, prior)
+
+    def minimax(self, loss: Loss = None, actions: Any = None, *, target: Target = None) -> Decision:
+        """The minimax rule and a least favourable prior on the grid.
+
+        With neither `loss` nor `actions`, the loss is the squared error in θ or in `target(theta)`, any number is
+        an action, and `rule` has the estimate for each outcome. Otherwise `rule[x, a]` is the probability of
+        `actions[a]`, which default to the grid, under `loss(theta, action)`.
+        """
+        return self._decide(loss, target, actions, None)
+
+    def bayes_rule(self, prior: Any, loss: Loss = None, actions: Any = None, *, target: Target = None) -> Decision:
+        """The Bayes rule and Bayes risk. `prior` is the grid's probabilities or a log-density; see `minimax`."""
+        return self._decide(loss, target, actions, prior_weights(prior, self.family.points, self.family.layout))
+
+
+def _product(cells: Cells, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Log-probabilities of the sufficient statistic of n rows, and for each value the cells of one sample."""
+    count, blocks, width = cells.log_probs.shape
+    logs, history, work = np.zeros((count, 1)), [], 0
+    for row in range(n):
+        size = logs.shape[1] * width
+        require_at_most(MAX_COEFFICIENTS, "The experiment", parameters=count, outcomes=size)
+        # The number of outcomes hardly ever falls, so the rest of the work is at least this.
+        if work + (n - row) * count * size > _MAX_PRODUCT_WORK:
+            raise ValueError(
+                f"The experiment is too large: {n:,} rows need over {_MAX_PRODUCT_WORK:,} products of probabilities, "
+                "which is the limit. Write the model for a sufficient statistic, or use fewer parameter values."
+            )
+        work += count * size
+        joint = (logs[:, :, None] + cells.log_probs[:, row % blocks, None, :]).reshape(count, size)
+        kept = np.flatnonzero(joint.max(0) > NEGLIGIBLE)
+        joint = joint[:, kept]
+        labels, firsts = ratio_classes(joint)
+        # Outcomes with the same ratios differ by one factor, whatever the parameter.
+        heights = joint.max(0)
+        logs = joint[:, firsts] + np.log(np.bincount(labels, np.exp(heights))) - heights[firsts]
+        history.append(kept[firsts])
+    index, samples = np.arange(logs.shape[1]), []
+    for row in reversed(range(n)):
+        index, cell = np.divmod(history[row][index], width)
+        samples.append(row % blocks * width + cell)
+    return logs, np.stack(samples[::-1], 1)
+
+
+def experiment(model: Model, grid: Any, *, n: int | None = None, covariates: Any = None) -> Experiment:
+    """The experiment of `n` observations, by default one, from `model` at each parameter value in `grid`.
+
+    A discrete model gives it exactly, also with a design as `covariates`. A continuous one is limited to one
+    observation, whose outcomes are then the nodes of a quadrature.
+    """
+    family = make_family(model, grid, n, covariates)
+    require_at_most(MAX_PARAMETERS, "The experiment", parameters=len(family.points))
+    if family.is_discrete:
+        cells = discrete_cells(family)
+        if cells is None:
+            raise ValueError(
+                f"The counts do not reach a mass of 1 within the limit of {MAX_COEFFICIENTS:,} outcomes × parameter "
+                "values. Check that the log-density includes every constant."
+            )
+    elif family.law.density is None or covariates is not None or family.n > 1:
+        raise ValueError(
+            "A finite experiment needs a discrete `support`, or one observation of a continuous one. Write the model "
+            "for a sufficient statistic, or use ap.decision.bayes_estimator and ap.decision.risk, which simulate."
+        )
+    else:
+        cells = continuous_cells(family)
+    logs, samples = _product(cells, family.n)
+    probs = np.exp(logs)
+    # Each row's mass was checked, so this removes only rounding error.
+    return Experiment(probs / probs.sum(1, keepdims=True), jax.tree.map(lambda c: c[samples], cells.rows), family)
+
+
+_act = staged(GridBayes.__call__)
+
+
+def bayes_estimator(
+    model: Model, grid: Any, prior: Any, loss: Loss = None, actions: Any = None, *, target: Target = None
+) -> Callable[[Any], Any]:
+    """The function from a data set of any size to the action of least posterior expected loss.
+
+    The arguments are those of `Experiment.bayes_rule`. It is an estimator to `risk` and to `ap.simulate`.
+    """
+    points, layout = parameter_grid(grid, "grid")
+    with np.errstate(divide="ignore"):
+        log_prior = np.log(prior_weights(prior, points, layout))
+    if loss is None and actions is None:
+        losses, (values, form) = None, target_table(target, points, layout)
+    else:
+        losses, values, form = loss_table(loss, target, actions, points, layout)
+    choose = GridBayes(log_prior, values, losses)
+
+    def estimator(data: Any) -> Any:
+        action = _act(choose, _sample_log_likelihood(model, data, points, layout))
+        if is_eager() and np.isnan(action).any():
+            raise ValueError("These data are impossible at every point of the grid that the prior allows.")
+        return form.unravel(action)
+
+    return estimator

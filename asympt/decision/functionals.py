@@ -1,0 +1,149 @@
+"""The efficiency bound of a smooth functional of a density."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._numerics.closure import Closure, close
+from .._numerics.data import as_table
+from .._numerics.staging import is_traced, staged
+from .._solving.law import Law, RowFunction
+
+
+class _Term(RowFunction):
+    """h(x, f(x))/f(x), whose mean is ∫h."""
+
+    law: Law
+    h: Closure
+
+    def __call__(self, row: Any) -> Array:
+        f = jnp.exp(self.law.logpdf(row))
+        return self.h(row, f) / f
+
+
+class _Influence(RowFunction):
+    """Σ slopes[k]·∂hₖ/∂f − mean."""
+
+    law: Law
+    terms: tuple[Closure, ...]
+    slopes: Array
+    mean: Array
+
+    def __call__(self, row: Any) -> Array:
+        f = jnp.exp(self.law.logpdf(row))
+        parts = [jax.jvp(lambda f, h=h: h(row, f) + 0.0 * f, (f,), (jnp.ones(()),))[1] for h in self.terms]
+        return self.slopes @ jnp.stack(parts) - self.mean
+
+
+class _Products(RowFunction):
+    """The second moments of (1, influence, score)."""
+
+    influence: _Influence
+    score: Closure | None = None
+
+    def __call__(self, row: Any) -> Array:
+        scores = [] if self.score is None else [jnp.ravel(leaf) for leaf in jax.tree.leaves(self.score(row))]
+        vector = jnp.concatenate([jnp.ones(1), self.influence(row)[None], *scores])
+        return jnp.outer(vector, vector)
+
+
+@staged
+def _on_rows(influence: _Influence, rows: Any) -> Array:
+    return jax.vmap(influence)(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class EfficiencyBound:
+    """The functional's `value`, and the least asymptotic variance `bound` of √n times an estimator's error."""
+
+    value: float
+    bound: float
+    error: float
+    _influence: _Influence
+
+    def __repr__(self) -> str:
+        return f"EfficiencyBound(value={self.value:.9g}, bound={self.bound:.9g}, error={self.error:.1g})"
+
+    def influence(self, x: Any) -> Array:
+        """The efficient influence function, which has mean 0 and variance `bound`, at one point or at each row."""
+        single = np.ndim(x) == 0 and not isinstance(x, dict)
+        rows = as_table(jnp.reshape(jnp.asarray(x), 1) if single else x).arrays()
+        return _on_rows(self._influence, rows)[0] if single else _on_rows(self._influence, rows)
+
+    def along(self, score: Callable[[Any], Any]) -> float:
+        """The bound Cov(φ, s)ᵀ·Var(s)⁻¹·Cov(φ, s) within the submodel that has the score s = `score(x)`.
+
+        For the path f + t·g the score is g/f. It may be a vector. The result reaches `bound` at s = φ.
+        """
+        law = self._influence.law
+        found = law.expect(_Products(self._influence, close(score, law.row)))
+        if not np.all(found.ok):
+            raise ValueError("The score has no finite variance under the law.")
+        moments = np.asarray(found.value)
+        cov = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:])
+        scale = np.sqrt(np.maximum(np.diag(moments)[2:], np.finfo(float).tiny))
+        information, slope = cov[1:, 1:] / np.outer(scale, scale), cov[0, 1:] / scale
+        if np.diag(information).max() < 1e-12:
+            raise ValueError("The score is constant, so the submodel does not move.")
+        return float(slope @ np.linalg.pinv(information, 1e-10, hermitian=True) @ slope)
+
+
+def efficiency_bound(functional: Callable[[Callable[..., Array]], Any], law: Law) -> EfficiencyBound:
+    """The efficient influence function φ of a functional of the density f of `law`, and its variance.
+
+    `functional(integral)` computes a number from integrals, where `integral(h)` is ∫h(x, f(x))dx over the
+    support, or a sum if that is discrete. The entropy is `lambda integral: integral(lambda x, f: -f * log(f))`.
+    φ is the derivative of the functional in f(x), less its mean, and no regular estimator has an asymptotic
+    variance below Var φ(X). van der Vaart (1998), *Asymptotic Statistics*, chapter 25.
+    """
+    if not isinstance(law, Law):
+        raise TypeError(f"`law` must be a law such as model.at(theta), not {type(law).__name__}.")
+    if getattr(law, "covariates", None) is not None:
+        raise ValueError("A regression gives only a conditional density. The law must have no covariates.")
+    terms: list[Closure] = []
+    values: list[Array] = []
+
+    def closed(h: Callable[..., Any]) -> Closure:
+        closure = close(h, law.row, 1.0)
+        if getattr(closure.shapes, "shape", None) != ():
+            raise ValueError("An integrand h(x, f) must return one number. Take one integral for each.")
+        return closure
+
+    def record(h: Callable[..., Any]) -> Array:
+        terms.append(closed(h))
+        found = law.expect(_Term(law, terms[-1]))
+        if not found.ok:
+            raise ValueError(f"Integral number {len(terms)} of the functional does not converge.")
+        values.append(found.value)
+        return found.value
+
+    value = functional(record)
+    if not terms or np.ndim(value):
+        raise ValueError("The functional must return one number, computed from at least one `integral(h)`.")
+
+    def nudged(nudges: Array) -> Array:
+        known = iter(zip(values, nudges, strict=True))
+
+        def integral(h: Callable[..., Any]) -> Array:
+            (before, nudge), closure = next(known), closed(h)
+            # An integrand that uses earlier integrals moves with them.
+            return nudge + (law.expect(_Term(law, closure)).value if is_traced(closure) else before)
+
+        return jnp.asarray(functional(integral), float)
+
+    raw = _Influence(law, tuple(terms), jax.grad(nudged)(jnp.zeros(len(terms))), np.zeros(()))
+    mean = law.expect(_Products(raw)).value[0, 1]
+    influence = _Influence(law, raw.terms, raw.slopes, np.asarray(mean))
+    found = law.expect(_Products(influence))
+    variance, error = float(found.value[1, 1]), float(found.error[1, 1])
+    # A constant influence function leaves only rounding noise, which no quadrature can settle.
+    if float(found.size[1, 1]) <= 1e-24 * float(mean) ** 2:
+        variance = 0.0
+    if np.isnan(variance):
+        raise ValueError("The influence function has no finite variance, so no estimator converges at the rate √n.")
+    return EfficiencyBound(float(value), variance, error, influence)

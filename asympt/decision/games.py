@@ -1,0 +1,125 @@
+"""Bayes and minimax rules for a finite experiment."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .tables import (
+    MAX_COEFFICIENTS,
+    as_numbers,
+    as_probabilities,
+    require_at_most,
+    require_same_rows,
+    smallest_maximum,
+)
+
+MAX_PARAMETERS = 2_000
+_GAP = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """A rule, a prior, and the two bounds on the minimax risk that they prove.
+
+    `rule[x, a]` is the probability of action a after outcome x, and `risks` is its risk at each parameter.
+    `lower` is the Bayes risk of `prior`, and `upper` the largest of `risks`. Both are computed from the
+    tables directly, so they do not depend on the solver's tolerances.
+    """
+
+    risk: float
+    prior: np.ndarray
+    rule: Any
+    risks: np.ndarray
+    lower: float
+
+    @property
+    def upper(self) -> float:
+        return float(self.risks.max())
+
+    def __repr__(self) -> str:
+        return f"Decision(risk={self.risk:.9g}, lower={self.lower:.9g}, upper={self.upper:.9g})"
+
+
+def _tables(probs: Any, loss: Any) -> tuple[np.ndarray, np.ndarray]:
+    probs, loss = as_probabilities(probs, "probs"), as_numbers(loss, "loss", 2)
+    require_same_rows(probs=probs, loss=loss)
+    require_at_most(MAX_COEFFICIENTS, "The rule", outcomes=probs.shape[1], actions=loss.shape[1])
+    return probs, loss
+
+
+def _costs(probs: np.ndarray, loss: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """What each action after each outcome adds to the Bayes risk."""
+    return (prior[:, None] * probs).T @ loss
+
+
+def _risks(probs: np.ndarray, loss: np.ndarray, rule: np.ndarray) -> np.ndarray:
+    return np.asarray(np.sum((probs @ rule) * loss, 1))
+
+
+def table_risk(probs: Any, loss: Any, rule: Any) -> np.ndarray:
+    """The risk Σₓ probs[θ, x]·Σₐ rule[x, a]·loss[θ, a] at each θ.
+
+    `rule` may instead give the number of the action for each outcome.
+    """
+    probs, loss = _tables(probs, loss)
+    shape = probs.shape[1], loss.shape[1]
+    if np.ndim(rule) == 1:
+        chosen = as_numbers(rule, "rule", 1)
+        rule = chosen[:, None] == np.arange(shape[1])
+        if not rule.any(1).all():
+            raise ValueError(f"`rule` must number actions from 0 to {shape[1] - 1}, not {chosen[~rule.any(1)][0]:g}.")
+    if np.shape(rule) != shape:
+        raise ValueError(f"`rule` must cover {shape[0]} outcomes and {shape[1]} actions, not {np.shape(rule)}.")
+    return _risks(probs, loss, as_probabilities(rule, "rule"))
+
+
+def bayes_rule(probs: Any, loss: Any, prior: Any) -> Decision:
+    """The rule that minimises the average risk under `prior`, and that average, the Bayes risk.
+
+    After outcome x it takes the action a that minimises Σ_θ prior[θ]·probs[θ, x]·loss[θ, a].
+    """
+    (probs, loss), prior = _tables(probs, loss), as_probabilities(prior, "prior", 1)
+    require_same_rows(probs=probs, prior=prior)
+    costs = _costs(probs, loss, prior)
+    rule = (costs.argmin(1)[:, None] == np.arange(loss.shape[1])).astype(float)
+    risk = float(costs.min(1).sum())
+    return Decision(risk, prior, rule, _risks(probs, loss, rule), risk)
+
+
+def require_solvable(parameters: int, outcomes: int, actions: int) -> None:
+    require_at_most(MAX_PARAMETERS, "The game", parameters=parameters)
+    require_at_most(MAX_COEFFICIENTS, "The linear program", parameters=parameters, outcomes=outcomes, actions=actions)
+
+
+def minimax(probs: Any, loss: Any) -> Decision:
+    """The randomised rule whose largest risk is least, and a least favourable prior.
+
+    `probs[θ, x]` is the probability of outcome x and `loss[θ, a]` the loss of action a. By the minimax
+    theorem, min over rules of max over θ of the risk equals the largest Bayes risk of any prior (Wald, 1950,
+    *Statistical Decision Functions*). The rule solves a linear program and the prior is its dual.
+    """
+    probs, loss = _tables(probs, loss)
+    (count, outcomes), actions = probs.shape, loss.shape[1]
+    require_solvable(count, outcomes, actions)
+    prior = np.full(count, 1 / count)
+    # HiGHS has absolute tolerances, so the answer should be near 1 whatever the units of the loss.
+    scaled = loss - loss.min()
+    scaled /= max(_costs(probs, scaled, prior).min(1).sum(), 1e-6 * scaled.max()) or 1.0
+
+    # Few actions are ever worth taking. Each round offers the program those that do best against its last prior.
+    offered, upper, batch = np.zeros((outcomes, actions), bool), np.inf, 3.0
+    while True:
+        costs, before = _costs(probs, scaled, prior), offered.sum()
+        np.put_along_axis(offered, np.argsort(costs, 1)[:, : int(batch)], True, 1)
+        if costs.min(1).sum() >= upper * (1 - _GAP) or offered.sum() == before:
+            break
+        x, a = np.nonzero(offered)
+        columns = probs[:, x] * scaled[:, a]
+        shares, prior = smallest_maximum(columns, x)
+        shares, prior = shares / np.bincount(x, shares)[x], prior / prior.sum()
+        upper, batch = (columns @ shares).max(), batch * 1.25
+    rule = np.zeros((outcomes, actions))
+    rule[x, a] = shares
+    risks = _risks(probs, loss, rule)
+    return Decision(float(risks.max()), prior, rule, risks, float(_costs(probs, loss, prior).min(1).sum()))

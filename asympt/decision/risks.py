@@ -1,0 +1,255 @@
+"""The risk function of a rule, and the comparison of two."""
+
+import dataclasses
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._montecarlo.means import simulated_means
+from .._numerics.closure import Closure, close
+from .._numerics.cubature import map_points
+from .._numerics.layout import Layout, not_found
+from .._numerics.staging import staged
+from .._solving.law import RowFunction
+from .._solving.model import Model
+from .._solving.status import FitWarning
+from .family import Cells, Family, at, discrete_cells, make_family
+from .losses import Loss, Target, loss_value, prior_weights
+
+_MAX_SAMPLES = 300_000
+_MAX_CELLS = 2**24
+_METHODS = ("exact", "quadrature", "simulation")
+
+Rule = Callable[[Any], Any]
+
+
+class Value(NamedTuple):
+    """A number and its error, from quadrature or Monte Carlo."""
+
+    value: float
+    error: float
+
+
+@dataclass(frozen=True, eq=False)
+class RiskFunction:
+    """The `risk` at each row of `points`, with its `error`, by the `method` exact, quadrature or simulation."""
+
+    points: np.ndarray
+    layout: Layout = dataclasses.field(repr=False)
+    risk: np.ndarray
+    error: np.ndarray
+    method: str
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.layout.names)
+
+    def average(self, prior: Any) -> Value:
+        """The average risk under `prior`, the grid's probabilities or a log-density, with a bound on its error."""
+        weights = prior_weights(prior, self.points, self.layout)
+        return Value(*(float(weights[weights > 0] @ v[weights > 0]) for v in (self.risk, self.error)))
+
+
+class Dominance(NamedTuple):
+    """`verdict` is "first" or "second" if that rule dominates on the grid, and else "neither" or "equal".
+
+    `difference` is the first's risk minus the second's. Differences within their error count as ties.
+    """
+
+    verdict: str
+    first: RiskFunction
+    second: RiskFunction
+    difference: RiskFunction
+
+
+def _action(result: Any) -> Any:
+    """What a rule returned, as numbers. A failed fit is NaN."""
+    if hasattr(result, "params") and hasattr(result, "ok"):
+        return jax.tree.map(lambda leaf: jnp.where(result.ok, leaf, np.nan), result.params)
+    return result
+
+
+def _closures(family: Family, rules: Sequence[Rule], loss: Loss, target: Target) -> tuple[Closure, Closure]:
+    """From a sample to the rules' actions; and from θ and those to their losses, and for two the difference."""
+    sample = jax.tree.map(lambda row: jax.ShapeDtypeStruct((family.n, *row.shape), row.dtype), family.law.row)
+    act = close(lambda data: [_action(rule(data)) for rule in rules], sample, source=rules, key="actions")
+    return act, close(
+        lambda theta, actions: _losses(loss, target, family.layout.unravel(theta), actions),
+        family.points[0],
+        act.shapes,
+        source=(loss, target),
+        key=("losses", family.layout),
+    )
+
+
+def _losses(loss: Loss, target: Target, theta: Any, actions: list[Any]) -> Array:
+    values = []
+    for action in actions:
+        # A loss such as |a − θ| > 1 would otherwise pass a missing action for a good one.
+        missing = jnp.any(jnp.stack([jnp.any(jnp.isnan(leaf)) for leaf in jax.tree.leaves(action)]))
+        values.append(jnp.where(missing, np.nan, loss_value(loss, target, theta, action)))
+    return jnp.stack(values if len(values) == 1 else [*values, values[0] - values[1]])
+
+
+@staged
+def _actions(act: Closure, rows: Any, samples: Array) -> Any:
+    return map_points(lambda cells: act(jax.tree.map(lambda c: c[cells], rows)), samples, samples.shape[1])
+
+
+@staged
+def _mean_loss(score: Closure, theta: Array, actions: Any, probs: Array) -> Array:
+    losses = jax.vmap(lambda action: score(theta, action))(actions)
+    return jnp.sum(jnp.where(probs[:, None] > 0, probs[:, None] * losses, 0.0), 0)
+
+
+def _ignores_order(act: Closure, cells: Cells, samples: np.ndarray, actions: Any) -> bool:
+    rng = np.random.default_rng(0)
+    for shuffled in (samples[:, ::-1], rng.permuted(samples, axis=1), rng.permuted(samples, axis=1)):
+        for own, other in zip(*map(jax.tree.leaves, (actions, _actions(act, cells.rows, shuffled))), strict=True):
+            own, other = np.asarray(own, float), np.asarray(other, float)
+            scale = np.abs(own[np.isfinite(own)]).mean() if np.isfinite(own).any() else 0.0
+            if not np.allclose(own, other, rtol=1e-9, atol=1e-12 * scale, equal_nan=True):
+                return False
+    return True
+
+
+def _enumerated(family: Family, act: Closure, score: Closure) -> np.ndarray | None:
+    """Sums over every sample; or, if those are too many and the rules ignore order, over every sorted one."""
+    from scipy import sparse, special
+
+    cells, n = discrete_cells(family), family.n
+    if cells is None:
+        return None
+    count, blocks, width = cells.log_probs.shape
+    most = min(_MAX_SAMPLES, _MAX_CELLS // n)
+    ordered = n * math.log(width) <= math.log(max(most, 1))
+    if not ordered and (blocks > 1 or special.comb(n + width - 1, n) > most):
+        return None
+    values = range(width)
+    listed = itertools.product(values, repeat=n) if ordered else itertools.combinations_with_replacement(values, n)
+    samples = np.fromiter(itertools.chain.from_iterable(listed), np.int32).reshape(-1, n)
+    samples += (np.arange(n, dtype=np.int32) % blocks) * width
+    actions = _actions(act, cells.rows, samples)
+    if not ordered and not _ignores_order(act, cells, samples, actions):
+        return None
+    starts = np.arange(0, samples.size + 1, n)
+    tally = sparse.csr_array((np.ones(samples.size), samples.flatten(), starts), (len(samples), blocks * width))
+    tally.sum_duplicates()
+    log_factorials = np.add.reduceat(special.gammaln(tally.data + 1), tally.indptr[:-1])
+    orderings = 0.0 if ordered else math.lgamma(n + 1) - log_factorials
+    pairs = zip(family.points, cells.log_probs.reshape(count, -1), strict=True)
+    return np.array([_mean_loss(score, theta, actions, np.exp(orderings + tally @ logs)) for theta, logs in pairs])
+
+
+class _LossOfRow(RowFunction):
+    act: Closure
+    score: Closure
+    theta: Array
+
+    def __call__(self, row: Any) -> Array:
+        return self.score(self.theta, self.act(jax.tree.map(lambda leaf: leaf[None], row)))
+
+
+def _integrated(family: Family, act: Closure, score: Closure) -> tuple[np.ndarray, np.ndarray]:
+    found = [at(family.law, theta).expect(_LossOfRow(act, score, theta)) for theta in family.points]
+    return np.array([one.value for one in found]), np.array([one.error for one in found])
+
+
+def _risks(
+    family: Family, rules: Sequence[Rule], loss: Loss, target: Target, method: str | None, reps: int, seed: int
+) -> list[RiskFunction]:
+    if method not in (None, *_METHODS):
+        raise ValueError(not_found(method, _METHODS, "method"))
+    if not all(map(callable, rules)):
+        raise TypeError("A rule must be a function from a data set to an action.")
+    law, layout, n, found = family.law, family.layout, family.n, None
+    if method in (None, "exact") and family.is_discrete:
+        means = _enumerated(family, *_closures(family, rules, loss, target))
+        found = None if means is None else (means, np.zeros_like(means), "exact")
+    if found is None and method in (None, "quadrature") and n == 1 and law.exact:
+        found = *_integrated(family, *_closures(family, rules, loss, target)), "quadrature"
+    if found is None and method in ("exact", "quadrature"):
+        raise ValueError(
+            f"An exact risk is limited to {_MAX_SAMPLES:,} samples from a discrete `support`, and quadrature to one "
+            "observation with a `support`. Use method='simulation'."
+        )
+    if found is None:
+
+        def draw(key: Array, _: Array, theta: Array) -> Array:
+            data = at(law, theta).draw(key, n)
+            return _losses(loss, target, layout.unravel(theta), [_action(rule(data)) for rule in rules])
+
+        # One draw outside compiled code raises if the density does not integrate to 1.
+        if law.sampler is None:
+            law.sample(jax.random.key(0), n)
+        source = law.model, jax.tree.leaves(law.covariates), rules, loss, target
+        key = "risk", layout, n, jax.tree.structure(law.covariates), law.treedef
+        found = *simulated_means(draw, family.points, reps, seed, source, key), "simulation"
+    means, errors, used = found
+    if np.isnan(means).any():
+        where = family.points[np.isnan(means).any(1)][0]
+        warnings.warn(
+            f"The risk is NaN at {where}: the rule fails on some samples, or the risk is infinite.", FitWarning, 3
+        )
+    return [RiskFunction(family.points, layout, m, e, used) for m, e in zip(means.T, errors.T, strict=True)]
+
+
+def risk(
+    model: Model,
+    rule: Rule,
+    grid: Any,
+    loss: Loss = None,
+    *,
+    n: int | None = None,
+    target: Target = None,
+    covariates: Any = None,
+    method: str | None = None,
+    reps: int = 10_000,
+    seed: int = 0,
+) -> RiskFunction:
+    """R(θ) = E_θ `loss`(θ, `rule`(data)) at each θ in `grid`, for data sets of `n` rows, by default one.
+
+    The default loss is the squared error in θ, or in `target(theta)`. The risk is exact if a discrete model's
+    samples can be listed, by quadrature for one continuous observation, and otherwise from `reps` simulations.
+    """
+    return _risks(make_family(model, grid, n, covariates), [rule], loss, target, method, reps, seed)[0]
+
+
+def dominance(
+    model: Model,
+    first: Rule,
+    second: Rule,
+    grid: Any,
+    loss: Loss = None,
+    *,
+    n: int | None = None,
+    target: Target = None,
+    covariates: Any = None,
+    method: str | None = None,
+    reps: int = 10_000,
+    seed: int = 0,
+) -> Dominance:
+    """Whether one rule's risk is nowhere above the other's on `grid`, and somewhere below. See `risk`.
+
+    Simulation gives both rules the same samples, and calls a difference real at 1% over the whole grid.
+    """
+    from scipy.special import ndtri
+
+    risks = _risks(make_family(model, grid, n, covariates), [first, second], loss, target, method, reps, seed)
+    gap = risks[2]
+    if np.isnan(gap.risk).any():
+        raise ValueError("The rules cannot be compared, because a risk is not finite at some point of the grid.")
+    rounding = 1e-10 * np.minimum(np.abs(risks[0].risk), np.abs(risks[1].risk))
+    margin = rounding - ndtri(0.005 / len(gap.risk)) * np.nan_to_num(gap.error)
+    wins = bool(np.any(gap.risk < -margin)), bool(np.any(gap.risk > margin))
+    return Dominance(
+        {(True, False): "first", (False, True): "second", (True, True): "neither"}.get(wins, "equal"), *risks
+    )

@@ -1,0 +1,122 @@
+"""The limiting risk of an M-estimator of regression when p/n → κ."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics.arguments import number_between
+from .._numerics.closure import Closure, close
+from .._numerics.staging import staged
+from .._solving.law import Law, Request, RowFunction
+from .._solving.standard_normal import standard_normal
+
+_Z = np.linspace(-7, 7, 141)
+_WEIGHTS = np.exp(-(_Z**2) / 2) / np.exp(-(_Z**2) / 2).sum()
+_CHUNK = 512
+
+
+class RobustLimit(NamedTuple):
+    """`risk` is the limit of (β̂ − β)ᵀΣ(β̂ − β), for covariates N(0, Σ). `c` is the scale of the proximal map."""
+
+    risk: float
+    c: float
+
+
+class _SquaredSlope(RowFunction):
+    rho: Closure
+
+    def __call__(self, row: Any) -> Array:
+        return jax.grad(self.rho)(jnp.asarray(row, float)) ** 2
+
+
+class _Shrinkage(RowFunction):
+    """Given the noise ε, the means over Z of Z·D and D², where D = z − prox_{cρ}(z) at z = ε + r·Z."""
+
+    rho: Closure
+    r: Any
+    c: Any
+
+    def __call__(self, row: Any) -> Array:
+        psi, z = jax.vmap(jax.grad(self.rho)), row + self.r * _Z
+        widest = jnp.sign(z) * jnp.minimum(jnp.abs(z), self.c * jnp.abs(psi(z)))
+
+        # D = c·ψ(z − D). Bisection needs no second derivative, which |x| and Huber's loss lack.
+        def halve(i: int, d: Array) -> Array:
+            return d + jnp.sign(self.c * psi(z - d) - d) * jnp.abs(widest) * 0.25 * 0.5**i
+
+        d = lax.fori_loop(0, 48, halve, widest / 2)
+        return jnp.stack([_WEIGHTS @ (_Z * d), _WEIGHTS @ d**2])
+
+
+@staged
+def _weighted(shrinkage: _Shrinkage, noise: Array, weights: Array) -> Array:
+    return weights @ jax.vmap(shrinkage)(noise)
+
+
+@staged
+def _slopes(rho: Closure, x: Array) -> Array:
+    return jax.vmap(jax.grad(rho))(x)
+
+
+def _solve(rho: Closure, kappa: float, noise: np.ndarray, weights: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """log r and log c."""
+    from scipy import optimize
+
+    spare = -len(noise) % _CHUNK
+    chunks = np.pad(noise, (0, spare), "edge").reshape(-1, _CHUNK), np.pad(weights, (0, spare)).reshape(-1, _CHUNK)
+
+    def residuals(v: np.ndarray) -> np.ndarray:
+        r, c = np.exp(v)
+        slope, square = sum(np.asarray(_weighted(_Shrinkage(rho, r, c), *chunk)) for chunk in zip(*chunks, strict=True))
+        # By Stein's identity E[Z·D]/r is 1 − E prox′.
+        return np.log([square / (kappa * r * r), slope / (kappa * r)])
+
+    with np.errstate(all="ignore"):
+        for _ in range(8):
+            found = optimize.root(residuals, start, options={"xtol": 1e-10, "factor": 1.0, "eps": 1e-10})
+            if np.all(np.abs(found.fun) < 1e-7):
+                return np.asarray(found.x)
+            for _ in range(10):
+                spread, size = np.clip(np.nan_to_num(residuals(start)), -4, 4)
+                start = start + np.array([(spread - 2 * size) / 2, -size])
+    raise ValueError("The equations for the risk have no solution that could be found. Is it finite and positive?")
+
+
+def robust_limit(rho: Callable[[Any], Any], kappa: float, noise: Law | None = None) -> RobustLimit:
+    """The risk r² of the β̂ that minimises Σρ(yᵢ − xᵢᵀβ), for Gaussian covariates and p/n → `kappa` < 1.
+
+    `rho` is convex with its minimum at 0, and `noise` is the law of the errors ε, by default N(0, 1). With
+    z = ε + r·Z for a standard normal Z,
+
+        E prox′_{cρ}(z) = 1 − κ,    E (z − prox_{cρ}(z))² = κ·r².
+
+    Least squares gives Var ε·κ/(1 − κ). El Karoui, Bean, Bickel, Lim and Yu (2013), *On robust regression with
+    high-dimensional predictors*.
+    """
+    kappa, noise = number_between(kappa, "kappa", 0, 1), standard_normal() if noise is None else noise
+    if not isinstance(noise, Law) or getattr(noise.row, "shape", None) != () or not noise.exact:
+        raise TypeError("`noise` must be the law of one number, such as model.at(theta) for a model with a `support`.")
+    loss = close(rho, 1.0)
+    if getattr(loss.shapes, "shape", None) != ():
+        raise ValueError("`rho` must return one number for one residual.")
+    values, weights, finite = noise.rows(_SquaredSlope(loss))
+    order = np.argsort(np.abs(values))
+    scale = float(np.abs(values)[order][np.searchsorted(np.cumsum(weights[order]), 0.7)]) or 1.0
+    x = scale * np.sinh(np.linspace(-6, 6, 400))
+    psi = np.asarray(_slopes(loss, x))
+    if not (np.all(np.diff(psi) >= -1e-9 * np.abs(psi[1:])) and psi[0] < 0 < psi[-1] and np.all(psi * x >= 0)):
+        raise ValueError("`rho` must be convex, with its minimum at 0. A loss that levels off is not covered.")
+    # The start is the solution for the least-squares loss that has the same slope at the noise's scale.
+    pull = np.interp(scale, x, psi) or psi[-1]
+    start = np.log([scale * math.sqrt(kappa / (1 - kappa)), kappa / (1 - kappa) * scale / pull])
+    if not finite:
+        raise ValueError("The slope of `rho` has no finite variance under `noise`, so the risk is infinite.")
+    for _ in range(2):
+        values, weights = noise.nodes(Request(_Shrinkage(loss, *np.exp(start)), 1e-6))
+        start = _solve(loss, kappa, np.asarray(values, float), weights, start)
+    return RobustLimit(float(np.exp(2 * start[0])), float(np.exp(start[1])))
