@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from .._numerics import lanes, tuning
 from .._numerics.rewriting import for_device
@@ -118,7 +118,7 @@ class _Stage:
             results = self._blocks(np.int32(-(-len(some) // self.block)), padded, np.float64(stragglers), *handed)
             if self._device.platform == "gpu":
                 # Page-locked memory is reused, and is filled several times faster than fresh pages are.
-                results = jax.device_put(results, SingleDeviceSharding(self._device, memory_kind="pinned_host"))
+                results = jax.device_put(results, make_single_device_sharding(self._device, memory_kind="pinned_host"))
             for whole, part in zip((rows, unfinished), results, strict=True):
                 whole[first : first + capacity] = np.asarray(part).reshape(capacity, *whole.shape[1:])[: len(some)]
         return rows, unfinished

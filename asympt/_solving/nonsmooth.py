@@ -52,7 +52,10 @@ def _follow(task: Task, stage: Stage, first_width: float, active: Array) -> tupl
     def ahead(path: _Path, share: Array | float) -> Array:
         # Near its end the path is a straight line in the width.
         guess = path.u + share * (path.u - path.previous)
-        return jnp.where(jnp.all(chart.inside(guess)), guess, path.u)
+        usable = jnp.all(chart.inside(guess))
+        if walls.any():
+            usable &= jnp.isfinite(objective.total(chart.natural(guess)))
+        return jnp.where(usable, guess, path.u)
 
     def advance(k: Array, path: _Path) -> _Path:
         relative = jnp.maximum(first_width * _SHRINK ** jnp.maximum(k - 1, 0), finest)
@@ -124,6 +127,23 @@ def with_breaks(task: Task, smooth: Solution) -> Solution:
     return lanes.choose((smooth.status == Status.OK.value) & jnp.any(crossed(task.objective, gaps)), solution, smooth)
 
 
+def _off_walls(task: Task, u: Array) -> Array:
+    """A point near `u` that touches no wall, for a barrier to start from: back towards the start, or downhill."""
+    objective, chart = task.objective, task.chart
+    slope = jnp.where(task.movable, objective.score(chart.natural(u)) @ chart.jacobian(u), 0.0)
+    downhill = -jnp.sign(slope) * jnp.where(u == 0, 1.0, jnp.abs(u))
+    aside = jnp.where(task.movable & (slope == 0), 0.3 * jnp.min(jnp.where(slope != 0, jnp.abs(downhill), np.inf)), 0.0)
+    moves = [0 * u, 0.1 * (task.start - u), *(t * (downhill + k * aside) for t in (0.1, 1e-4) for k in (-1, 1))]
+
+    def clear(point: Array) -> Array:
+        theta = chart.natural(point)
+        touched = mean_over_rows(objective, measure_gaps(objective, theta).touching) > 0
+        return jnp.isfinite(objective.total(theta)) & ~jnp.any(touched & _kinds(task, Break.WALL))
+
+    points = u[None, :] + jnp.stack(moves)
+    return points[jnp.argmax(lax.map(clear, points) & jnp.all(lax.map(chart.inside, points), 1))]
+
+
 def follow_thoroughly(task: Task, smooth: Solution | None, active: Array) -> Solution:
     """The long program. `smooth` is where the search that ignores breaks ended, if there was one."""
     objective, chart = task.objective, task.chart
@@ -136,12 +156,7 @@ def follow_thoroughly(task: Task, smooth: Solution | None, active: Array) -> Sol
     if smooth is not None:
         gaps = measure_gaps(objective, smooth.theta)
         wanted &= (smooth.status != Status.OK.value) & jnp.any(crossed(objective, gaps))
-        # A barrier cannot start from a point on the wall.
-        start = jnp.where(
-            jnp.any(jnp.any(gaps.touching, 0) & _kinds(task, Break.WALL)),
-            0.9 * smooth.point + 0.1 * start,
-            smooth.point,
-        )
+        start = _off_walls(task, smooth.point) if _kinds(task, Break.WALL).any() else smooth.point
     u, last = _follow(task._replace(start=start), stage, 0.03, wanted)
     solution, gaps = _assess(task, u, last)
 

@@ -105,9 +105,10 @@ def not_regular(*args):
     return fit
 
 
-def test_uniform_maximum():
-    y = np.random.default_rng(3).uniform(0, 7, 50)
-    fit = not_regular(ap.Model(lambda t, y: jnp.where(y <= t, -jnp.log(t), -jnp.inf)), y, 20.0)
+@pytest.mark.parametrize("start", [20.0, 7.0])
+def test_uniform_maximum(start):
+    y = np.r_[np.random.default_rng(3).uniform(0, 7, 47), 7 - np.array([1e-10, 1e-12, 0])]
+    fit = not_regular(ap.Model(lambda t, y: jnp.where(y <= t, -jnp.log(t), -jnp.inf)), y, start)
     assert_allclose([fit.params, fit.loglik], [y.max(), -50 * np.log(y.max())], rtol=1e-10)
 
 
