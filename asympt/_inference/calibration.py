@@ -15,7 +15,7 @@ from .bootstrap import warn_of_failures
 from .path import path_from, restricted_fit
 from .refitting import Functions, Refit, has_own_start, make_refit, require_simulation
 from .replication import check_reps, replicate, stream_root
-from .restriction import Restriction, as_restriction
+from .restriction import Restriction, as_restriction, select
 from .result import Fault, Test, announce, make_test
 from .subject import Subject, as_subject
 
@@ -82,11 +82,11 @@ def bootstrap_test(
     refit, functions = make_refit(fit, True, None)
     reason, arguments = jnp.where(fit.ok, Status.OK.value, fit.code), ()
     if null is not None:
-        theta, reason = _null_estimate(subject, as_restriction(fit, null))
+        theta, reason = _null_estimate(subject, as_restriction(fit, subject.task, null))
         announce(reason)
         if isinstance(null, Mapping):
             # Simulated data have no column names to label the parameters with.
-            positions, values = fit.layout.select(null, "null", fit.labels)
+            positions, values = select(fit, null, "null")
             null = {fit.layout.names[position]: value for position, value in zip(positions, values, strict=True)}
         refit, arguments = refit._replace(theta=theta), (null,)
         if not has_own_start(fit):

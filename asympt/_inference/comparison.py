@@ -1,7 +1,6 @@
 """Two fits to the same rows, tested against each other; and many, set side by side."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np

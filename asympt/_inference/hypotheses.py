@@ -9,6 +9,7 @@ from .._fitting.estimate import WaldEstimate
 from .._fitting.result import Fit
 from .._numerics.linalg import MAX_INFLATION, diagonal, positive_inverse, sandwich, unit_diagonal
 from .._numerics.staging import staged
+from .._solving.solution import Task
 from .._solving.status import Status, first_status
 from .cones import mixture_tail, project
 from .elimination import meet, sole_coordinates
@@ -155,13 +156,13 @@ def _likelihood_ratio(subject: Subject, restriction: Restriction, alternative: s
     return make_test(name, statistic, count + jnp.nan_to_num(edges), pvalue, reason)
 
 
-def require_criterion(fit: Fit, what: str, instead: str) -> None:
-    if fit.setting.task.objective.program.form == "equations":
+def require_criterion(subject: Subject, what: str, instead: str) -> None:
+    if subject.task.objective.program.form == "equations":
         raise ValueError(f"{what} compares values of a criterion, and estimating equations have none. Use {instead}.")
 
 
-def _checked(fit: WaldEstimate, null: Any, alternative: str) -> Restriction:
-    restriction = as_restriction(fit, null)
+def _checked(fit: WaldEstimate, task: Task | None, null: Any, alternative: str) -> Restriction:
+    restriction = as_restriction(fit, task, null)
     check_alternative(alternative, restriction.count)
     return restriction
 
@@ -175,10 +176,11 @@ def wald_test(fit: WaldEstimate, null: Any, *, alternative: str = "two-sided") -
     the null is on a boundary. For one restriction `alternative` may be `"greater"` or `"less"`, and the statistic
     is then the signed root. `fit` may also be a transform or an `Estimate`.
     """
-    restriction = _checked(fit, null, alternative)
-    if isinstance(fit, Fit) and restriction.most_on_bounds:
-        return announced(_boundary_wald(as_subject(fit, "A test"), restriction, alternative))
-    robust = isinstance(fit, Fit) and fit.covariance.robust
+    subject = as_subject(fit, "A Wald test") if isinstance(fit, Fit) else None
+    restriction = _checked(fit, None if subject is None else subject.task, null, alternative)
+    if subject is not None and restriction.most_on_bounds:
+        return announced(_boundary_wald(subject, restriction, alternative))
+    robust = subject is not None and subject.covariance.robust
     return announced(_plain_wald(fit.flat, fit.cov, fit.df, fit.code, robust, restriction, alternative))
 
 
@@ -191,7 +193,8 @@ def score_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
     observed information is not positive definite. The reference is χ²_q, or on a boundary a mixture. `null` and
     `alternative` are as for `wald_test`.
     """
-    return announced(_score(as_subject(fit, "A score test"), _checked(fit, null, alternative), alternative))
+    subject = as_subject(fit, "A score test")
+    return announced(_score(subject, _checked(fit, subject.task, null, alternative), alternative))
 
 
 @over_batches
@@ -203,5 +206,5 @@ def lr_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
     the rise in J at the final weights. `null` and `alternative` are as for `wald_test`.
     """
     subject = as_subject(fit, "A likelihood-ratio test")
-    require_criterion(fit, "A likelihood-ratio test", "ap.score_test or ap.wald_test")
-    return announced(_likelihood_ratio(subject, _checked(fit, null, alternative), alternative))
+    require_criterion(subject, "A likelihood-ratio test", "ap.score_test or ap.wald_test")
+    return announced(_likelihood_ratio(subject, _checked(fit, subject.task, null, alternative), alternative))

@@ -101,7 +101,7 @@ def _number(value: Any) -> Any:
 
 def _criterion_subject(fit: Fit) -> Subject:
     subject = as_subject(fit, "A profile")
-    require_criterion(fit, "A profile", "ap.score_interval")
+    require_criterion(subject, "A profile", "ap.score_interval")
     return subject
 
 
@@ -115,7 +115,9 @@ def profile_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Arr
     profile-likelihood-based confidence intervals*.
     """
     subject, critical = _criterion_subject(fit), critical_value(level, fit.df)
-    ends, reasons = _profile_interval(subject, as_quantities(fit, of, 1), _number(level), _number(critical))
+    ends, reasons = _profile_interval(
+        subject, as_quantities(fit, subject.task, of, 1), _number(level), _number(critical)
+    )
     announce(reasons)
     return ends  # type: ignore[no-any-return]
 
@@ -143,7 +145,7 @@ def score_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Array
     For a proportion with `cov="expected"` this is Wilson's (1927) interval. `of` is as for `profile_interval`.
     """
     subject, critical = as_subject(fit, "A score interval"), critical_value(level, None)
-    ends, reasons = _score_interval(subject, as_quantities(fit, of, 1), _number(critical))
+    ends, reasons = _score_interval(subject, as_quantities(fit, subject.task, of, 1), _number(critical))
     announce(reasons)
     return ends  # type: ignore[no-any-return]
 
@@ -197,7 +199,8 @@ def profile_curve(fit: Fit, of: Any, values: Any = None, *, points: int = 41, le
 
     By default these are `points` values that span the profile interval at `level` and a margin.
     """
-    subject, restriction = _criterion_subject(fit), as_quantities(fit, of, 1)
+    subject = _criterion_subject(fit)
+    restriction = as_quantities(fit, subject.task, of, 1)
     critical = _number(critical_value(level, fit.df))
     if values is None:
         _check_points(points, 2)
@@ -251,7 +254,8 @@ def profile_contour(fit: Fit, of: Any, level: float = 0.95, *, points: int = 64)
     """
     check_level(level)
     _check_points(points, 3)
-    subject, restriction = _criterion_subject(fit), as_quantities(fit, of, 2)
+    subject = _criterion_subject(fit)
+    restriction = as_quantities(fit, subject.task, of, 2)
     edge, reasons, estimate = _contour(subject, restriction, _number(level), int(points))
     announce(reasons)
     named = restriction.positions is not None

@@ -1,16 +1,16 @@
 """A hypothesis g(θ) = target, from named values or from a user's function."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._fitting.estimate import WaldEstimate
-from .._fitting.result import Fit
 from .._numerics.chart import Chart
 from .._numerics.data import as_table
 from .._numerics.fingerprint import Cache
@@ -18,23 +18,26 @@ from .._numerics.layout import Layout, not_found, path_name
 from .._numerics.linalg import irregular
 from .._numerics.staging import is_traced
 from .._numerics.tracing import Trace, trace
+from .._solving.solution import Task
 
 _TRACES: Cache[tuple[Trace, tuple[Any, ...]]] = Cache(256)
 
 
-class Restriction(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Restriction:
     """g is the elements `positions` of θ, or else `function`. They are data, so that other names compile nothing.
 
     `coordinates` are those of the chart's box that g reads off, if it does no more. At most `most_on_bounds`
     of the restrictions put a parameter on its bound.
     """
 
-    function: Trace | None = eqx.field(static=True)
+    function: Trace | None = dataclasses.field(metadata={"static": True})
     captured: tuple[Any, ...]
     positions: Any
     coordinates: Any
     target: Any
-    most_on_bounds: int = eqx.field(static=True)
+    most_on_bounds: int = dataclasses.field(metadata={"static": True})
 
     @property
     def count(self) -> int:
@@ -55,50 +58,48 @@ class Restriction(eqx.Module):
         return slopes if chart.is_identity else slopes @ chart.jacobian(u)
 
 
-def _chart(fit: WaldEstimate) -> Chart | None:
-    return fit.setting.task.chart if isinstance(fit, Fit) else None
-
-
-def _from_function(fit: WaldEstimate, g: Callable[[Any], Any], what: str) -> Restriction:
+def _from_function(fit: WaldEstimate, task: Task | None, g: Callable[[Any], Any], what: str) -> Restriction:
     def build() -> tuple[Trace, tuple[Any, ...]]:
         return trace(lambda theta, _: g(theta), fit.layout, as_table(np.zeros(1)), f"function `{what}`")
 
     function, captured = _TRACES.fetch(g, fit.layout, build, keep=lambda built: not built[1])
-    count, chart = int(np.prod(function.shape)), _chart(fit)
+    count = int(np.prod(function.shape))
     if not 0 < count <= fit.layout.size:
         raise ValueError(
             f"`{what}` gives {count} numbers for {fit.layout.size} parameters, so the restrictions are "
             + ("redundant or contradictory." if count else "missing.")
         )
-    most = 0 if chart is None else min(count, int(chart.bounded.sum()))
+    most = 0 if task is None else min(count, int(task.chart.bounded.sum()))
     return Restriction(function, captured, None, None, np.zeros(count), most)
 
 
-def _independent(chart: Chart, positions: np.ndarray) -> np.ndarray:
+@functools.lru_cache(maxsize=64)
+def _independent(chart: Chart, positions: tuple[int, ...]) -> np.ndarray:
     """Which of `positions` the constraints do not already tie to earlier ones, as a simplex does its last element."""
     with jax.core.eval_context():
-        rows = np.asarray(chart.jacobian(chart.from_free(jnp.asarray(irregular(chart.size)))))[positions]
+        rows = np.asarray(chart.jacobian(chart.from_free(jnp.asarray(irregular(chart.size)))))[list(positions)]
     ranks = [np.linalg.matrix_rank(rows[: i + 1]) for i in range(len(rows))]
     return np.diff(ranks, prepend=0) > 0
 
 
-def _from_positions(fit: WaldEstimate, positions: np.ndarray, values: Any, what: str) -> Restriction:
+def _from_positions(fit: WaldEstimate, task: Task | None, positions: np.ndarray, values: Any, what: str) -> Restriction:
     """`values` is None if the restriction is only to be profiled."""
-    target, chart = np.zeros(len(positions)) if values is None else values, _chart(fit)
+    target = np.zeros(len(positions)) if values is None else values
     known = values is not None and not is_traced(values)
     if known and not np.isfinite(target).all():
         raise ValueError(
             f"In `{what}`, {fit.labels[positions[np.argmin(np.isfinite(target))]]} is not a finite number."
         )
-    if not isinstance(fit, Fit) or chart is None:
+    if task is None:
         return Restriction(None, (), positions, None, target, 0)
+    chart = task.chart
     places = [chart.box_position(p) for p in positions]
     if None in places:
-        keep = _independent(chart, positions)
+        keep = _independent(chart, tuple(positions.tolist()))
         if known and not keep.all():
             _require_in_domain(fit.layout, chart, positions, target, what)
         return Restriction(None, (), positions[keep], None, target[keep], min(keep.sum(), chart.bounded.sum()).item())
-    coordinates, free = np.array(places), fit.setting.task.free
+    coordinates, free = np.array(places), task.free
     if free is not None and not is_traced(free) and not (movable := np.asarray(free)[coordinates]).all():
         raise ValueError(f"In `{what}`, {fit.labels[positions[np.argmin(movable)]]} is fixed, so it was not estimated.")
     lower, upper = chart.lower[coordinates], chart.upper[coordinates]
@@ -123,29 +124,40 @@ def _require_in_domain(layout: Layout, chart: Chart, positions: np.ndarray, valu
             raise ValueError(f"In `{what}`, {path_name(path, layout.root)} is outside its domain.")
 
 
-def as_restriction(fit: WaldEstimate, null: Any) -> Restriction:
+def select(fit: WaldEstimate, values: Mapping[str, Any], what: str) -> tuple[np.ndarray, Any]:
+    """Flat positions and values. The labels that a summary shows take time to find, so names are tried first."""
+    named = _names(fit.layout).issuperset(values)
+    return fit.layout.select(values, what, () if named else fit.labels)
+
+
+@functools.lru_cache(maxsize=256)
+def _names(layout: Layout) -> frozenset[str]:
+    return frozenset([*layout.names, *(path_name(path, layout.root) for path, _, _ in layout.blocks)])
+
+
+def as_restriction(fit: WaldEstimate, task: Task | None, null: Any) -> Restriction:
     """From a dict of names and values, or a function of θ that is zero under the null."""
     if callable(null):
-        return _from_function(fit, null, "null")
+        return _from_function(fit, task, null, "null")
     if not isinstance(null, Mapping):
         raise TypeError(f"`null` must be a dict such as {{'beta[1]': 0}} or a function of theta, not {null!r}.")
-    positions, values = fit.layout.select(null, "null", fit.labels)
+    positions, values = select(fit, null, "null")
     if not len(positions):
         raise ValueError("`null` restricts nothing.")
-    return _from_positions(fit, positions, values, "null")
+    return _from_positions(fit, task, positions, values, "null")
 
 
-def as_quantities(fit: WaldEstimate, of: Any, count: int) -> Restriction:
+def as_quantities(fit: WaldEstimate, task: Task, of: Any, count: int) -> Restriction:
     """`count` quantities to profile, from a name, a list of names, or a function of θ."""
     if callable(of):
-        restriction = _from_function(fit, of, "of")
+        restriction = _from_function(fit, task, of, "of")
     else:
         names = [of] if isinstance(of, str) else of
         if not isinstance(names, list | tuple) or not names or not all(isinstance(name, str) for name in names):
             raise TypeError(f"Give a parameter's name, or a function of theta, not {of!r}.")
         if len(set(names)) < len(names):
             raise ValueError(f"{names} names a parameter twice.")
-        restriction = _from_positions(fit, positions_of(fit, names), None, "of")
+        restriction = _from_positions(fit, task, positions_of(fit, names), None, "of")
     if restriction.count != count:
         wanted = "a single number, such as 'beta[0]'" if count == 1 else f"{count} numbers"
         raise ValueError(f"This needs {wanted}, but {of!r} stands for {restriction.count}.")
@@ -154,8 +166,7 @@ def as_quantities(fit: WaldEstimate, of: Any, count: int) -> Restriction:
 
 def positions_of(fit: WaldEstimate, names: Any) -> np.ndarray:
     """The flat positions of the elements and arrays `names`, in that order."""
-    known = [*fit.labels, *fit.layout.names, *(path_name(path, fit.layout.root) for path, _, _ in fit.layout.blocks)]
     for name in names:
-        if name not in known:
-            raise ValueError(not_found(name, dict.fromkeys(known), "parameter"))
-    return np.concatenate([fit.layout.select({name: 0.0}, "of", fit.labels)[0] for name in names])
+        if name not in _names(fit.layout) and name not in fit.labels:
+            raise ValueError(not_found(name, fit.labels, "parameter"))
+    return np.concatenate([select(fit, {name: 0.0}, "of")[0] for name in names])

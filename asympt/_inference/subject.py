@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ from .._fitting.method import Method, Newton, Outcome
 from .._fitting.result import Fit, finish
 from .._numerics import lanes
 from .._numerics.linalg import diagonal, positive_inverse, sandwich, with_identity
-from .._numerics.staging import is_traced
+from .._numerics.staging import is_eager, is_traced
 from .._solving.newton import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve, sums_at
@@ -45,7 +45,9 @@ def require_fit(fit: Any, what: str) -> None:
         raise TypeError(f"{what} needs a fit with its data, not {type(fit).__name__}. Pass the result of ap.fit.")
 
 
-class Subject(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subject:
     """`maybe_on_bound` and `maybe_irregular` are static, and keep rare cases out of the compiled code."""
 
     task: Task
@@ -55,8 +57,8 @@ class Subject(eqx.Module):
     cov: Array
     df: Array | None
     code: Array
-    maybe_on_bound: bool = eqx.field(static=True)
-    maybe_irregular: bool = eqx.field(static=True)
+    maybe_on_bound: bool = dataclasses.field(metadata={"static": True})
+    maybe_irregular: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def sandwiched(self) -> bool:
@@ -97,8 +99,22 @@ class Subject(eqx.Module):
         return half @ half.T
 
 
+# Unpacking a fit and handing its rows to the device take as long as a small test, so they are done once for each.
+_SUBJECTS: weakref.WeakKeyDictionary[Any, tuple[Any, Subject]] = weakref.WeakKeyDictionary()
+
+
 def as_subject(fit: Fit, what: str) -> Subject:
     require_fit(fit, what)
+    if not is_eager():
+        return _unpack(fit)
+    numbers, subject = _SUBJECTS.get(fit.kept, (None, None))
+    if subject is None or numbers is not fit.numbers:
+        subject = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, _unpack(fit))
+        _SUBJECTS[fit.kept] = fit.numbers, subject
+    return subject
+
+
+def _unpack(fit: Fit) -> Subject:
     task, method = fit.setting.task, fit.method
     code = int(np.asarray(fit.code)) if isinstance(method, Newton) and not is_traced(fit.code) else None
     maybe_on_bound = bool(task.chart.bounded.any()) and code in (None, Status.BOUNDARY)
