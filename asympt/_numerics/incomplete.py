@@ -103,7 +103,7 @@ def negative_binomial_tails(k: Array, mean: Array, alpha: Array, log_pmf: Array)
     k, p = jnp.where(valid, k, 1.0), 1 / (1 + alpha * mean)
     q, m = alpha * mean * p, mean * p
     lower = p * (k + 1) < q + m
-    sides = [(1.0, k), (alpha, 1.0), (k * p, m), (m - k * p + 1, k * p - m + 1), (p, q)]
+    sides: list[Any] = [(1.0, k), (alpha, 1.0), (k * p, m), (m - k * p + 1, k * p - m + 1), (p, q)]
     fraction = _log_scaled_beta_fraction(*(jnp.where(lower, *pair) for pair in sides), lax.stop_gradient(k))
     return _both_tails(log_pmf + jnp.log(k) + fraction, lower, k, valid)
 

@@ -23,7 +23,7 @@ _LARGEST = float(np.finfo(float).max)
 
 def floats(*values: Any) -> list[Array]:
     """The values as float64 arrays of one shape."""
-    return jnp.broadcast_arrays(*(jnp.asarray(value, float) for value in values))
+    return list(jnp.broadcast_arrays(*(jnp.asarray(value, float) for value in values)))
 
 
 def above(x: Array, threshold: Any) -> Array:

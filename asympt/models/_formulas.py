@@ -1,5 +1,6 @@
 """Designs from formulas such as `"y ~ age + C(region)"`, through formulaic."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,12 @@ from .._numerics.layout import not_found
 from ._dependent import Cox
 
 _INTERCEPT = "Intercept"
+
+
+def _mentions(formula: str, name: Any) -> bool:
+    """Whether `name` stands as a variable. formulaic's own list leaves out those inside `poly`, `bs` and the like."""
+    pattern = rf"(?<![\w.]){re.escape(str(name))}(?!\w|\s*\(|\s*=[^=])"
+    return isinstance(name, str) and re.search(pattern, formula) is not None
 
 
 def _pandas_frame(table: Table, names: list[str]) -> Any:
@@ -69,11 +76,10 @@ def design(formula: str, frame: Any, *, intercept: bool = True, context: Mapping
         parsed = formulaic.Formula.from_spec(formula, context={"__formulaic_variables_available__": list(table.tree)})
         if not hasattr(parsed, "lhs"):
             raise ValueError(f"The formula {formula!r} needs a response, as in 'y ~ x'.")
-        used = sorted({name if name in table.tree else name.root for name in parsed.required_variables})
-        for name in used:
-            if name not in table.tree and name not in context:
-                raise ValueError(f"In the formula: {not_found(name, table.tree, 'column')}")
-        source = _pandas_frame(table, [str(name) for name in used if name in table.tree])
+        required = {str(name if name in table.tree else name.root) for name in parsed.required_variables}
+        if unknown := required - {*table.tree, *context}:
+            raise ValueError(f"In the formula: {not_found(min(unknown), table.tree, 'column')}")
+        source = _pandas_frame(table, [name for name in table.tree if name in required or _mentions(formula, name)])
         # A category outside the stated levels would be coded as the reference.
         with warnings.catch_warnings(action="error", category=formulaic.errors.DataMismatchWarning):
             matrices = parsed.get_model_matrix(source, context=context, na_action="raise")

@@ -61,7 +61,7 @@ class _Base:
     def by_row(self) -> bool:
         return isinstance(self.lower, str) or isinstance(self.upper, str)
 
-    def ends(self, row: Any) -> tuple[Any, Any]:
+    def ends(self, row: Any) -> tuple[Any, ...]:
         return tuple(d if v is None else _value(v, row) for v, d in [(self.lower, -np.inf), (self.upper, np.inf)])
 
     def at(self, function: RowFunction, limit: Limit, theta: Any, row: Any) -> Array:

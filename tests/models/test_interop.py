@@ -46,11 +46,17 @@ def test_an_ordinal_design_has_no_intercept_and_keeps_declared_categories():
     np.testing.assert_array_equal(data.columns["y"].read(), COLUMNS["out"] > 0)
 
 
+def test_transforms_find_their_columns():
+    data = models.design("out ~ center(age) + bs(age, df=3) - 1", COLUMNS | {"df": [None] * 60})
+    np.testing.assert_allclose(data.columns["x"].read()[:, 0], COLUMNS["age"] - COLUMNS["age"].mean())
+
+
 @pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, dict])
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
         ("y ~ v", "'v' has .* in row 1"),
+        ("y ~ poly(v, 2)", "'v' has .* in row 1"),
         ("y ~ g", "'g' has missing .* in row 2"),
         ("y ~ np.sqrt(y - 2)", "null values"),
         ("y ~ agee", "Did you mean 'age'"),
