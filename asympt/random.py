@@ -6,6 +6,7 @@ study counts as a failed replicate. A draw does not depend on the batch that it 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from jax import Array
 
 from ._numerics import samplers
 from ._numerics.precision import require_float64
+from ._numerics.rejection import Stream
 from ._numerics.staging import is_traced, staged
 
 __all__ = ["beta", "binomial", "chisquare", "gamma", "negative_binomial", "poisson", "t", "truncated_normal"]
@@ -24,6 +26,8 @@ __all__ = ["beta", "binomial", "chisquare", "gamma", "negative_binomial", "poiss
 _Size = int | Sequence[int] | None
 # Above this, float64 no longer holds every whole number that a draw could be.
 _LARGEST_COUNT = 1e15
+# Each has a 32-bit counter, and a beta has two.
+_MOST_DRAWS = 2**30
 
 
 class _Law(NamedTuple):
@@ -52,7 +56,7 @@ def _program(law: _Law) -> Callable[..., Array]:
         parameters = tuple(map(_not_differentiable, parameters))
         valid = law.is_valid(*parameters)
         safe = (jnp.where(valid, value, other) for value, other in zip(parameters, law.stand_ins, strict=True))
-        return jnp.where(valid, law.sample(key, shape, *safe), np.nan)
+        return jnp.where(valid, law.sample(Stream.of(key), shape, *safe), np.nan)
 
     return draw
 
@@ -64,6 +68,8 @@ def _draw(law: _Law, key: Array, shape: _Size, *given: Any) -> Array:
     shape = common if shape is None else (int(shape),) if isinstance(shape, Integral) else tuple(map(int, shape))  # type: ignore[arg-type]
     if len(common) > len(shape) or any(a not in (1, b) for a, b in zip(common[::-1], shape[::-1], strict=False)):
         raise ValueError(f"Parameters of shape {common} do not broadcast to the shape {shape}.")
+    if math.prod(shape) > _MOST_DRAWS:
+        raise ValueError(f"At most {_MOST_DRAWS:,} values can be drawn at once, not {shape}.")
     if not is_traced(parameters):
         with np.errstate(invalid="ignore"):
             invalid = ~np.asarray(law.is_valid(*parameters))
@@ -78,15 +84,18 @@ def _positive(x: Any) -> Any:
     return (x > 0) & (x < np.inf)
 
 
-def _negative_binomial(key: Array, shape: tuple[int, ...], n: Array, p: Array) -> Array:
-    first, second = jax.random.split(key)
+def _negative_binomial(stream: Stream, shape: tuple[int, ...], n: Array, p: Array) -> Array:
+    first, second = stream.split()
     rate = samplers.gamma(first, shape, n) * ((1 - p) / p)
     return jnp.where(rate <= _LARGEST_COUNT, samplers.poisson(second, shape, jnp.minimum(rate, _LARGEST_COUNT)), np.nan)
 
 
 _GAMMA = _Law(samplers.gamma, _positive, "The shape `a` must be positive and finite", (1,))
 _CHISQUARE = _Law(
-    lambda key, shape, df: 2 * samplers.gamma(key, shape, df / 2), _positive, "`df` must be positive and finite", (2,)
+    lambda stream, shape, df: 2 * samplers.gamma(stream, shape, df / 2),
+    _positive,
+    "`df` must be positive and finite",
+    (2,),
 )
 _BETA = _Law(samplers.beta, lambda a, b: _positive(a) & _positive(b), "`a` and `b` must be positive and finite", (1, 1))
 _T = _Law(samplers.student, lambda df: df > 0, "`df` must be positive", (2,))

@@ -100,7 +100,7 @@ class Generator:
         self._closed, kept = jax.make_jaxpr(lambda *args: Kept(_opened(generate(*args))), return_shape=True)(
             key, *values
         )
-        self._treedef = jax.tree.structure(kept)
+        self._treedef: Any = jax.tree.structure(kept)
         jaxpr = self._closed.jaxpr
         read = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars)]
         self.is_random = any(v is jaxpr.invars[0] for v in read)
@@ -137,5 +137,5 @@ class Generator:
 
 
 @staged
-def _draw_block(generator: Generator, root: Array, numbers: Array, values: list[Array]) -> tuple[Kept[Any], Array]:
+def _draw_block(generator: Generator, root: Any, numbers: Any, values: list[Any]) -> tuple[Kept[Any], Array]:
     return jax.vmap(lambda number: generator.draw(root, number, values))(numbers)

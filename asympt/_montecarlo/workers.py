@@ -17,9 +17,9 @@ from .engine import Engine
 T = TypeVar("T")
 
 # A long run is cut into about this many chunks, so that a file or a message for each costs little.
-_CHUNKS = 512
-_LONGEST_CHUNK = 16
-_CHUNK_NUMBERS = 2**19
+_CHUNKS = 128
+_LONGEST_CHUNK = 64
+_CHUNK_NUMBERS = 2**21
 
 
 class BlockLayout(NamedTuple):
@@ -55,8 +55,8 @@ def thread_devices() -> list[Any]:
 def block_layout(engine: Engine, device: Any, reps: int, workers: int, width: int = 1) -> BlockLayout:
     block = engine.block_size(device, reps)
     usual = engine.chunk_size(device, block)
-    if reps >= _CHUNKS * usual:
-        multiple = min(reps // (_CHUNKS * usual), _LONGEST_CHUNK, _CHUNK_NUMBERS // (usual * width))
+    if spare := reps // (max(_CHUNKS, 8 * workers) * usual):
+        multiple = min(spare, _LONGEST_CHUNK, _CHUNK_NUMBERS // (usual * width))
         return BlockLayout(block, usual * max(multiple, 1))
     rounds = -(-reps // (workers * usual))
     return BlockLayout(block, -(-reps // (rounds * workers * block)) * block)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,6 @@ from .lanes import any_lane
 
 _ROWS = 16
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
-
-
-def uniform(key: Array, shape: Sequence[int]) -> Array:
-    """Uniform on (0, 1), with neither end."""
-    return jax.random.uniform(key, shape, np.float64) + 2.0**-53
 
 
 def normal_from(u: Array, v: Array) -> Array:
@@ -41,19 +37,43 @@ def threefry(k0: Array, k1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
     return x0, x1
 
 
-def _uniforms_at(words: Array, places: Array, number: Array | int, count: int) -> Iterator[Array]:
-    """`count` uniforms for each place, in round `number`, from the key `words` of its column."""
+def _uniforms_at(words: Array, branch: int, places: Array, number: Array | int, count: int) -> Iterator[Array]:
+    """`count` uniforms on the open interval (0, 1) for each place, in round `number`."""
     for j in range(count):
-        high, low = (
-            x.astype(np.uint64) for x in threefry(words[:1], words[1:], places, jnp.uint32(number * count + j))
-        )
+        counter = jnp.uint32((branch << 16) + number * count + j)
+        high, low = (x.astype(np.uint64) for x in threefry(words[:1], words[1:], places, counter))
         # 52 random bits under the exponent of 1.
         bits = (high << 20) | (low >> 12) | np.uint64(1023 << 52)
         yield lax.bitcast_convert_type(bits, np.float64) - (1 - 2.0**-53)
 
 
+class Stream(NamedTuple):
+    """A Threefry key, and a branch of its counters. Unlike a JAX key, it costs nothing to split."""
+
+    words: Array
+    branch: int
+
+    @classmethod
+    def of(cls, key: Array) -> "Stream":
+        words = jax.random.key_data(key)
+        # Far from the counters with which JAX splits the same key.
+        return cls(words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32), 2**10)
+
+    def split(self) -> tuple["Stream", "Stream"]:
+        return self._replace(branch=2 * self.branch), self._replace(branch=2 * self.branch + 1)
+
+    def uniforms(self, shape: tuple[int, ...], count: int = 1) -> list[Array]:
+        places = jnp.arange(math.prod(shape), dtype=np.uint32)
+        return [u.reshape(shape) for u in _uniforms_at(self.words, self.branch, places, 0, count)]
+
+
+def uniform(key: Array, shape: Sequence[int]) -> Array:
+    """Uniform on (0, 1), with neither end."""
+    return Stream.of(key).uniforms(tuple(shape))[0]
+
+
 @functools.cache
-def _column_sampler(propose: Callable[..., Array], count: int, rows: int) -> Callable[..., Array]:
+def _column_sampler(propose: Callable[..., Array], count: int, rows: int, branch: int) -> Callable[..., Array]:
     """Fills (rows, …) from two key words and each column's first place. All arguments broadcast to that shape."""
 
     @custom_vmap
@@ -66,10 +86,10 @@ def _column_sampler(propose: Callable[..., Array], count: int, rows: int) -> Cal
             draws = jnp.where(row == waiting, proposed, draws)
             waiting = jnp.min(jnp.where(jnp.isnan(draws), row, np.uint32(rows)), axis=0, keepdims=True)
             chosen = [jnp.take_along_axis(g, waiting, 0, mode="clip") if len(g) > 1 else g for g in grids]
-            return number + 1, draws, waiting, propose(*_uniforms_at(words, places, number, count), *chosen)
+            return number + 1, draws, waiting, propose(*_uniforms_at(words, branch, places, number, count), *chosen)
 
-        draws = propose(*_uniforms_at(words, places + row, 0, count), *grids)
-        start = jnp.int32(1), draws, jnp.zeros(draws[:1].shape, np.uint32), draws[:1]
+        draws = propose(*_uniforms_at(words, branch, places + row, 0, count), *grids)
+        start: tuple[Array, ...] = jnp.int32(1), draws, jnp.zeros(draws[:1].shape, np.uint32), draws[:1]
         # The cap is never met by a proposal that can be accepted; it turns one that cannot into NaN.
         running = lambda state: jnp.any(state[2] < rows) & (state[0] < 100 * _ROWS)
         return lax.while_loop(running, another_round, start)[1]
@@ -85,7 +105,7 @@ def _column_sampler(propose: Callable[..., Array], count: int, rows: int) -> Cal
 
 
 def until_accepted(
-    key: Array, shape: tuple[int, ...], propose: Callable[..., Array], uniforms: int, parameters: Sequence[Array]
+    stream: Stream, shape: tuple[int, ...], propose: Callable[..., Array], uniforms: int, parameters: Sequence[Array]
 ) -> Array:
     """For each element, the first value of `propose(*uniforms, *parameters)` that is not NaN.
 
@@ -94,8 +114,6 @@ def until_accepted(
     other, so a draw does not depend on the batch that it is in.
     """
     size = math.prod(shape)
-    if size > 2**31:
-        raise ValueError(f"At most 2³¹ values can be drawn at once, not {size:,}.")
     if not size:
         return jnp.zeros(shape)
     columns = -(-size // _ROWS)
@@ -107,9 +125,9 @@ def until_accepted(
         flat = jnp.broadcast_to(parameter, shape).ravel()
         return jnp.pad(flat, (0, rows * columns - size), mode="edge").reshape(rows, columns)
 
-    words = jax.random.bits(key, (2, 1), np.uint32)
     places = rows * jnp.arange(columns, dtype=np.uint32)[None]
-    draws = _column_sampler(propose, uniforms, rows)(words, places, *map(laid_out, parameters))
+    fill = _column_sampler(propose, uniforms, rows, stream.branch)
+    draws = fill(stream.words[:, None], places, *map(laid_out, parameters))
     return draws.ravel()[:size].reshape(shape)
 
 

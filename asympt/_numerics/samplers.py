@@ -1,15 +1,14 @@
-"""Float64 samplers. Each takes a key, a shape and valid parameters that broadcast to it."""
+"""Float64 samplers. Each takes a stream, a shape and valid parameters that broadcast to it."""
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr, ndtri
 
 from .elementary import log, log1p, polynomial
-from .rejection import normal_from, uniform, until_accepted, where_needed
+from .rejection import Stream, normal_from, until_accepted, where_needed
 
 Shape = tuple[int, ...]
 
@@ -27,30 +26,30 @@ def _gamma_proposal(u: Array, v: Array, w: Array, d: Array) -> Array:
     return jnp.where(accepted, d * (1 + y) ** 3, np.nan)
 
 
-def gamma_parts(key: Array, shape: Shape, a: Array) -> tuple[Array, Array]:
+def gamma_parts(stream: Stream, shape: Shape, a: Array) -> tuple[Array, Array]:
     """g and l for which g·exp(l) is Gamma(a). For small a that product underflows, but ratios of it do not."""
-    first, second = jax.random.split(key)
+    first, second = stream.split()
     small = a < 1
     g = until_accepted(first, shape, _gamma_proposal, 3, [jnp.where(small, a + 1, a) - 1 / 3])
-    return g, where_needed(small, lambda: log(uniform(second, shape)) / a, jnp.zeros(shape))
+    return g, where_needed(small, lambda: log(second.uniforms(shape)[0]) / a, jnp.zeros(shape))
 
 
-def gamma(key: Array, shape: Shape, a: Array) -> Array:
-    g, exponent = gamma_parts(key, shape, a)
+def gamma(stream: Stream, shape: Shape, a: Array) -> Array:
+    g, exponent = gamma_parts(stream, shape, a)
     return g * jnp.exp(exponent)
 
 
-def beta(key: Array, shape: Shape, a: Array, b: Array) -> Array:
+def beta(stream: Stream, shape: Shape, a: Array, b: Array) -> Array:
     both = jnp.stack(jnp.broadcast_arrays(a, b))
-    (g, h), (k, m) = jax.vmap(lambda key, a: gamma_parts(key, shape, a))(jax.random.split(key), both)
+    (g, h), (k, m) = gamma_parts(stream, (2, *shape), both)
     return 1 / (1 + h / g * jnp.exp(m - k))
 
 
-def student(key: Array, shape: Shape, df: Array) -> Array:
-    first, second = jax.random.split(key)
+def student(stream: Stream, shape: Shape, df: Array) -> Array:
+    first, second = stream.split()
     half = jnp.minimum(df, 1e40) / 2
     g, exponent = gamma_parts(first, shape, half)
-    return normal_from(*uniform(second, (2, *shape))) * jnp.sqrt(half / g) * jnp.exp(-exponent / 2)
+    return normal_from(*second.uniforms(shape, 2)) * jnp.sqrt(half / g) * jnp.exp(-exponent / 2)
 
 
 def _stirling_error(k: Array) -> Array:
@@ -69,9 +68,9 @@ def _log_mass_factor(k: Array, mean: Array) -> Array:
     return gap - k * log1p(gap / mean) - _stirling_error(k)
 
 
-def _invert_counts(key: Array, shape: Shape, mass: Array, start: Array, decline: Array | float) -> Array:
+def _invert_counts(stream: Stream, shape: Shape, mass: Array, start: Array, decline: Array | float) -> Array:
     """Inversion for a law with P(0) = `mass` and P(k + 1)/P(k) = (start − k·decline)/(k + 1)."""
-    left, count = uniform(key, shape), jnp.zeros(shape)
+    left, count = stream.uniforms(shape)[0], jnp.zeros(shape)
     for k in range(_TERMS):
         left = left - mass
         count = jnp.where(left > 0, k + 1.0, count)
@@ -91,8 +90,8 @@ def _poisson_proposal(u: Array, v: Array, rate: Array) -> Array:
     return jnp.where(accepted & (k >= 0), k, np.nan)
 
 
-def poisson(key: Array, shape: Shape, rate: Array) -> Array:
-    first, second = jax.random.split(key)
+def poisson(stream: Stream, shape: Shape, rate: Array) -> Array:
+    first, second = stream.split()
     small = rate < _SMALL_MEAN
     counts = where_needed(small, lambda: _invert_counts(first, shape, jnp.exp(-rate), rate, 0.0), jnp.zeros(shape))
     # The stand-in for a small rate is one at which few proposals are rejected.
@@ -116,8 +115,8 @@ def _binomial_log_mass(k: Array, n: Array, p: Array, divisor: Array | float = 1.
     return factors - log(divisor * jnp.sqrt((k + 1) * (n - k + 1)))
 
 
-def binomial(key: Array, shape: Shape, n: Array, p: Array) -> Array:
-    first, second = jax.random.split(key)
+def binomial(stream: Stream, shape: Shape, n: Array, p: Array) -> Array:
+    first, second = stream.split()
     rare = jnp.minimum(p, 1 - p)
     small, odds = n * rare < _SMALL_MEAN, rare / (1 - rare)
 
@@ -138,15 +137,15 @@ def _tail_proposal(u: Array, v: Array, lower: Array, upper: Array) -> Array:
     return jnp.where(v * x <= lower, x, np.nan)
 
 
-def truncated_normal(key: Array, shape: Shape, lower: Array, upper: Array) -> Array:
-    first, second = jax.random.split(key)
+def truncated_normal(stream: Stream, shape: Shape, lower: Array, upper: Array) -> Array:
+    first, second = stream.split()
     # Mirrored so that most of the interval is positive; its upper tail areas are then accurate.
     mirrored = -lower > upper
     low, high = jnp.where(mirrored, -upper, lower), jnp.where(mirrored, -lower, upper)
     far = low > _TAIL_FROM
 
     def by_inversion() -> Array:
-        u, beyond = uniform(first, shape), ndtr(-high)
+        u, beyond = first.uniforms(shape)[0], ndtr(-high)
         # Over a very short interval the density is flat, and the two areas agree in most of their digits.
         return jnp.where(high - low < 1e-8, low + u * (high - low), -ndtri(beyond + u * (ndtr(-low) - beyond)))
 

@@ -61,7 +61,7 @@ def across_grid(
     ax = style.axes(ax)
     places, numeric = _place(ax, levels)
     # Cells are read from the study, since a frame would turn a level of None into NaN.
-    cells = [r.shown for r in study.results for shape in r.scheme.shapes.values() for _ in shape.names]
+    cells: Any = [r.shown for r in study.results for shape in r.scheme.shapes.values() for _ in shape.names]
     lines: dict[tuple[str, str], list[tuple[float, ...]]] = {}
     for i, row in table[table["parameter"] == parameter].iterrows():
         setting = describe({name: cells[i][name] for name in others})

@@ -97,7 +97,7 @@ def sampling_distribution(
         ax.stairs(heights, edges, fill=True, color=style.colour(i), **style.BAND)
         ax.stairs(heights, edges, color=style.colour(i), linewidth=1.2, label=series.label(len(values)))
         if limit is None and len(errors := _finite(series.se)) and np.median(errors) > 0:
-            line = style.REFERENCE | {"color": style.colour(i), "label": "normal with its median se"}
+            line: dict[str, Any] = style.REFERENCE | {"color": style.colour(i), "label": "normal with its median se"}
             ax.plot(x, _normal_density(centres[i], np.median(errors))(x), **line)
     if limit is not None:
         density = getattr(limit, "pdf", limit)

@@ -1,6 +1,7 @@
 """How a study scales: with cores, with a checkpoint, on local Dask workers, and in memory.
 
-Each timed study lasts about `--seconds` on two cores; the figures that count come from `--seconds 60`.
+Each timed study lasts about `--seconds` on two cores; the figures that count come from `--seconds 60`,
+which keeps a few GB of results in memory and in a temporary folder. Compilation is left out.
 """
 
 import json
@@ -33,10 +34,12 @@ def _study(reps, **options):
     return time.perf_counter() - began, study.estimates["fit"].mean(axis=0)
 
 
-def _warm(reps, **options):
-    """A first run compiles whatever the timed one needs, on every worker."""
-    _study(reps, **options)
-    return _study(reps, **options)
+def _warm(reps, checkpoint=False, **options):
+    """A shorter run first compiles whatever the timed one needs, on every worker."""
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = (os.path.join(folder, name) if checkpoint else None for name in ("first", "second"))
+        _study(max(reps // 10, 50_000), checkpoint=first, **options)
+        return _study(reps, checkpoint=second, **options)
 
 
 def timed(reps):
@@ -60,8 +63,8 @@ def _in_new_process(function, reps, cores):
     return json.loads(subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout)
 
 
-def _versus(work, peer, ours, theirs, **notes):
-    return Row(work, peer, ours[0], theirs[0], float(np.max(np.abs(np.subtract(ours[1], theirs[1])))), notes)
+def _versus(work, peer, ours, theirs):
+    return Row(work, peer, ours[0], theirs[0], float(np.max(np.abs(np.subtract(ours[1], theirs[1])))))
 
 
 def _on_dask(reps):
@@ -73,13 +76,13 @@ def _on_dask(reps):
         LocalCluster(n_workers=available_cores(), threads_per_worker=1, **loopback) as cluster,
         Client(cluster) as client,
     ):
-        return _study(reps, executor=client)[0], _study(reps, executor=client)
+        return _warm(reps, executor=client)
 
 
 def run(options):
     wanted = [name for name in ("cores", "checkpoint", "dask", "memory") if not options.only or name in options.only]
     if set(wanted) - {"memory"}:
-        reps = max(int(100_000 * options.seconds / _warm(100_000)[0]), 1000)
+        reps = max(int(500_000 * options.seconds / _warm(500_000)[0]), 1000)
         work = f"Cauchy study of {reps:,} replicates"
     if "cores" in wanted:
         two, one = (_in_new_process(timed, reps, cores) for cores in (2, 1))
@@ -87,11 +90,9 @@ def run(options):
     if "checkpoint" in wanted or "dask" in wanted:
         plain = _warm(reps)
     if "checkpoint" in wanted:
-        with tempfile.TemporaryDirectory() as folder:
-            yield _versus(f"{work} with a checkpoint", "no checkpoint", _study(reps, checkpoint=folder), plain)
+        yield _versus(f"{work} with a checkpoint", "no checkpoint", _warm(reps, checkpoint=True), plain)
     if "dask" in wanted:
-        cold, warm = _on_dask(reps)
-        yield _versus(f"{work} on local Dask workers", "threads", warm, plain, seconds_with_compilation=cold)
+        yield _versus(f"{work} on local Dask workers", "threads", _on_dask(reps), plain)
     if "memory" in wanted:
         for reps in (10**6, 10**7):
             seconds, megabytes = _in_new_process(peak_memory, reps, available_cores())

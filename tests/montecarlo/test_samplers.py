@@ -74,6 +74,14 @@ def test_draws_do_not_depend_on_the_batch_and_bad_parameters_fail_alone():
     np.testing.assert_allclose(generate(key, 2.0)[-1], draws[-1], rtol=1e-12)
 
 
+def test_any_kind_of_key():
+    typed, raw, other = (
+        ap.random.gamma(k, 2.0, 500) for k in (KEY, jax.random.PRNGKey(0), jax.random.key(0, impl="rbg"))
+    )
+    np.testing.assert_array_equal(typed, raw)
+    assert stats.kstest(other, stats.gamma(2).cdf).pvalue > 1e-4
+
+
 def test_degenerate_laws():
     n, p = np.array([[0, 0.3], [7, 0], [7, 1], [1e9, 1], [1e9, 0], [0, 1], [0, 0]]).T
     assert (np.asarray(ap.random.binomial(KEY, n, p, (COUNT, 7))) == n * p).all()
