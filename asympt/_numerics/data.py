@@ -286,7 +286,7 @@ class Table:
 
         def read(column: Column) -> Any:
             try:
-                return jnp.asarray(column.read())
+                return jax.device_put(column.read())
             except (TypeError, ValueError):
                 if not isinstance(self.tree, dict):
                     raise

@@ -18,6 +18,9 @@ from .objective import Objective
 from .problems import Problem
 from .program import prepare
 
+# The weight that the terms see for an absent row, as a share of the largest.
+ABSENT = 1e-40
+
 
 class CaseWeighted(Objective):
     """Σ wᵢ·termᵢ(θ, data, w). The program's last input, if it has one more than `columns`, is the weights."""
@@ -26,6 +29,8 @@ class CaseWeighted(Objective):
 
     def outputs(self, theta: Array) -> Array:
         weights = jnp.ones(self.length) if self.weights is None else self.weights
+        # An absent row's own term is dropped, but if it were log 0 its derivative would still spoil the sum.
+        weights = weights + jnp.where(weights == 0, ABSENT * jax.lax.stop_gradient(jnp.max(weights)), 0.0)
         inputs = (*self.columns, weights)[: len(self.program.trace.reads)]
         return self.program.output(theta, (self.captured, inputs))[:, None]
 

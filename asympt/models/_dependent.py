@@ -14,6 +14,7 @@ from jax.scipy.stats import norm
 from .._numerics.data import Table, list_rows
 from .._numerics.domains import positive
 from .._numerics.staging import is_traced, staged
+from .._solving.cases import ABSENT
 from .._solving.problems import Joint
 
 
@@ -145,7 +146,7 @@ def _cox_terms(columns: tuple[str, str, str], ties: str, theta: Any, data: Any, 
     index = index - lax.stop_gradient(jnp.max(index))
 
     # Latest first, and at each time the events last, so that every risk set is a leading run of rows.
-    counted = (event != 0) & (weights != 0)
+    counted = (event != 0) & (weights > 2 * ABSENT * jnp.max(weights))
     _, dead, order = lax.sort((-time, counted, jnp.arange(len(time))), num_keys=2)
     first, last = _run_ends([time[order], dead])
     running = jnp.cumsum((weights * jnp.exp(index))[order])

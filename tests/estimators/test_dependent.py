@@ -8,7 +8,7 @@ from corpus import fitted, in_order, load
 from numpy.testing import assert_allclose
 
 import asympt as ap
-from asympt.models._dependent import ar, cox, garch
+from asympt.models import ar, cox, garch
 
 
 def rossi(ties, **options):
@@ -36,6 +36,17 @@ def test_frequency_weights_repeat_cases():
     assert_allclose([fit.params["beta"], fit.se["beta"]], [peer.params, peer.bse], rtol=1e-7)
     with pytest.raises(ValueError, match="ties='breslow'"):
         rossi("efron", weights=ap.Frequency(counts))
+
+
+def test_a_case_without_weight_may_leave_a_risk_set_empty():
+    def terms(beta, data, weights):
+        return beta * data["x"] - jnp.log(
+            (data["t"][None, :] >= data["t"][:, None]) @ (weights * jnp.exp(beta * data["x"]))
+        )
+
+    fit = ap.fit(ap.Joint(terms), {"t": [1, 2, 3, 4], "x": [0, 1, 0, 5]}, 0.0, weights=ap.Frequency([1, 1, 1, 0]))
+    # The likelihood is r/((r + 2)(r + 1)), for r = exp(beta).
+    assert_allclose(fit.params, np.log(2) / 2, rtol=1e-10)
 
 
 def test_efron():

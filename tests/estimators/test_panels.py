@@ -36,7 +36,7 @@ def test_linear_mixed_model_on_an_unbalanced_panel():
     model = ap.Model(random_intercept, constraints={"sigma": ap.positive, "tau": ap.positive})
     data = ap.Grouped(ap.Data(frame, x=[1, "age"]), by="id")
     fit = ap.fit(model, data, {"beta": [0, 0], "sigma": 1, "tau": 1})
-    peer = sm.MixedLM(frame["y"], sm.add_constant(frame["age"]), frame["id"]).fit(reml=False, gtol=1e-10)
+    peer = sm.MixedLM(frame["y"], sm.add_constant(frame["age"]), frame["id"]).fit(reml=False, gtol=1e-7)
     assert fit.n == 60 and fit.labels[:2] == ("beta[const]", "beta[age]")
     assert_allclose(fit.loglik, peer.llf, rtol=1e-10)
     assert_allclose([fit.params["beta"], fit.se["beta"]], [peer.fe_params, peer.bse_fe], rtol=1e-5)

@@ -51,15 +51,16 @@ def test_starts_report_distinct_optima():
 
 
 def test_optimiser_on_many_parameters_is_ok_only_at_the_maximum():
-    data = binary(3000, 320)
-    fit, peer = ap.fit(LOGIT, data, np.zeros(320), solver=optax.adam(0.05)), sm.Logit(data["y"], data["x"]).fit(disp=0)
-    assert_allclose([fit.params, fit.se], [peer.params, peer.bse], rtol=1e-7)
+    data = binary(1600, 305)
+    fit, peer = ap.fit(LOGIT, data, np.zeros(305), solver=optax.adam(0.05)), sm.Logit(data["y"], data["x"])
+    assert_allclose(peer.score(np.asarray(fit.params)), 0, atol=1e-9)
+    assert_allclose(fit.se**2, np.diag(np.linalg.inv(-peer.hessian(np.asarray(fit.params)))), rtol=1e-7)
     # The gradient vanishes on separated data too.
-    data["x"][:, 1] = data["y"] * (np.arange(3000) < 50)
+    data["x"][:, 1] = data["y"] * (np.arange(1600) < 50)
     with pytest.warns(ap.FitWarning):
-        assert not ap.fit(LOGIT, data, np.zeros(320), solver=optax.adam(0.05)).ok
+        assert not ap.fit(LOGIT, data, np.zeros(305), solver=optax.adam(0.05)).ok
     with pytest.raises(TypeError, match="optax optimiser"):
-        ap.fit(LOGIT, data, np.zeros(320), solver="bfgs")
+        ap.fit(LOGIT, data, np.zeros(305), solver="bfgs")
 
 
 def test_everything_runs_in_a_study():

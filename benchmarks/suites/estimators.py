@@ -1,0 +1,88 @@
+"""Single fits, repeated after compilation: GMM, a random-intercept panel, and frames as input."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from jax.scipy.stats import norm
+from statsmodels.sandbox.regression.gmm import LinearIVGMM
+
+import asympt as ap
+
+from ..timing import Row, best_seconds
+
+
+def _compared(work, peer, ours, theirs):
+    """Both functions return the estimates and then their errors."""
+    difference = np.max(np.abs(ours() - theirs()))
+    return Row(work, peer, best_seconds(ours, 10), best_seconds(theirs), difference)
+
+
+def _numbers(fit):
+    return np.concatenate([fit.flat, fit.flat_se])
+
+
+def gmm():
+    rng = np.random.default_rng(0)
+    z, shock = sm.add_constant(rng.normal(size=(5000, 7))), rng.normal(size=5000)
+    x = np.column_stack([z[:, :3], z[:, 3:].sum(1) + shock])
+    y = x.sum(1) + shock * (1 + np.abs(z[:, 1]))
+    problem = ap.Moments(lambda b, row: row["y"] - row["x"] @ b, instruments="z")
+
+    def theirs():
+        fit = LinearIVGMM(y, x, z).fit(maxiter=2, inv_weights=z.T @ z / len(z), has_optimal_weights=True)
+        return np.concatenate([fit.params, fit.bse])
+
+    ours = lambda: _numbers(ap.fit(problem, {"x": x, "y": y, "z": z}, np.zeros(4)))
+    yield _compared("two-step IV GMM, 5,000 rows, 8 moments", "statsmodels, closed form", ours, theirs)
+
+
+def _random_intercept(theta, row):
+    def given(b):
+        terms = norm.logpdf(row["y"], row["x"] @ theta["beta"] + b, theta["sigma"])
+        return jnp.sum(jnp.where(row["mask"], terms, 0))
+
+    return ap.integrate(given, theta["tau"])
+
+
+def grouped():
+    rng = np.random.default_rng(1)
+    ids = rng.integers(1000, size=5000)
+    frame = pd.DataFrame({"id": ids, "age": rng.normal(size=5000)})
+    frame["y"] = frame["age"] + rng.normal(size=1000)[ids] + rng.normal(size=5000)
+    model = ap.Model(_random_intercept, constraints={"sigma": ap.positive, "tau": ap.positive})
+
+    def ours():
+        data = ap.Grouped(ap.Data(frame, x=[1, "age"]), by="id")
+        fit = ap.fit(model, data, {"beta": np.zeros(2), "sigma": 1.0, "tau": 1.0})
+        return np.concatenate([fit.params["beta"], fit.se["beta"]])
+
+    def theirs():
+        fit = sm.MixedLM(frame["y"], sm.add_constant(frame["age"]), frame["id"]).fit(reml=False, gtol=1e-7)
+        return np.concatenate([fit.fe_params, fit.bse_fe])
+
+    yield _compared("random intercept by quadrature, 1,000 groups", "statsmodels MixedLM, closed form", ours, theirs)
+
+
+def frames():
+    import polars as pl
+
+    rng = np.random.default_rng(2)
+    columns = {name: rng.normal(size=1000) for name in "abcd"}
+    columns["y"] = columns["a"] > rng.logistic(size=1000)
+    frame = pd.DataFrame(columns).assign(const=1.0)
+    model = ap.Model(lambda b, row: row["y"] * (row["x"] @ b) - jnp.logaddexp(0, row["x"] @ b))
+
+    def theirs():
+        fit = sm.Logit(frame["y"], frame[["const", *"abcd"]]).fit(disp=0)
+        return np.concatenate([fit.params, fit.bse])
+
+    for name, data in {"pandas": frame, "polars": pl.DataFrame(columns)}.items():
+        ours = lambda data=data: _numbers(ap.fit(model, ap.Data(data, x=[1, *"abcd"]), np.zeros(5)))
+        yield _compared(f"logit from a {name} frame, 1,000 rows", "statsmodels Logit, pandas", ours, theirs)
+
+
+def run(options):
+    for work in (gmm, grouped, frames):
+        if not options.only or work.__name__ in options.only:
+            yield from work()
