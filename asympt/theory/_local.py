@@ -1,0 +1,118 @@
+"""Local alternatives θ₀ + h/√n: reading h, and moving a law there."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._numerics.arguments import parameter_grid, whole_number
+from .._numerics.chart import Chart
+from .._numerics.fingerprint import Cache
+from .._numerics.layout import Layout, ravel
+from .._solving.model import Model
+from .._solving.model_law import ModelLaw
+from ._efficiency import own_law
+
+EVIDENCE = "This is numerical evidence, not proof."
+
+_LAWS: Cache[ModelLaw] = Cache(16)
+
+
+class Number(float):
+    """A float with the `error` that quadrature or Monte Carlo has left in it."""
+
+    error: float
+
+    def __new__(cls, value: Any, error: Any = 0.0) -> "Number":
+        number = super().__new__(cls, value)
+        number.error = float(error)
+        return number
+
+
+def one_shift(layout: Layout, h: Any, what: str = "h") -> np.ndarray:
+    """A flat shift from a tree like θ, a flat vector, or a dict of some names, the others being 0."""
+    if isinstance(h, Mapping):
+        flat = np.zeros(layout.size)
+        positions, values = layout.select(h, what)
+        flat[positions] = values
+    else:
+        flat, form = ravel(h, what)
+        shapes = [shape for _, shape, _ in form.blocks]
+        own = [shape for _, shape, _ in layout.blocks]
+        if shapes != own and shapes != ([(layout.size,)] if layout.size > 1 else [()]):
+            raise ValueError(
+                f"`{what}` must be shaped like the parameters {list(layout.names)[:9]}, or be a dict of some of them."
+            )
+    if not np.isfinite(flat).all():
+        raise ValueError(f"`{what}` must hold finite numbers.")
+    return flat
+
+
+def shifts(layout: Layout, h: Any) -> tuple[np.ndarray, bool]:
+    """Flat shifts as rows, from one shift or from a list of them; and whether it was one."""
+    try:
+        return one_shift(layout, h)[None], True
+    except ValueError as error:
+        try:
+            grid, form = parameter_grid(h, "h")
+            return np.array([one_shift(layout, form.unravel(point)) for point in grid]), False
+        except (TypeError, ValueError):
+            raise error from None
+
+
+def tangents(chart: Chart, theta: np.ndarray) -> np.ndarray:
+    """Columns that span the directions in which the constraints let θ move."""
+    return np.eye(chart.size) if chart.is_identity else np.asarray(chart.jacobian(chart.coordinates(theta)))
+
+
+def require_tangent(chart: Chart, theta: np.ndarray, steps: np.ndarray) -> None:
+    if chart.size == len(theta):
+        return
+    basis = tangents(chart, theta)
+    rest = steps.T - basis @ np.linalg.lstsq(basis, steps.T)[0]
+    if np.any(np.abs(rest) > 1e-8 * np.abs(steps).max(1)):
+        raise ValueError("The shift breaks a constraint: it must sum to 0 on a simplex, and keep a matrix symmetric.")
+
+
+def is_inside(chart: Chart, theta: np.ndarray) -> bool:
+    return bool(np.all(chart.inside(np.asarray(chart.coordinates(theta)))))
+
+
+def alternatives(chart: Chart, theta: np.ndarray, steps: np.ndarray, n: float, rate: float = 0.5) -> np.ndarray:
+    """θ + h/n^rate for each row h of `steps`."""
+    require_tangent(chart, theta, steps)
+    points = theta + steps / float(n) ** rate
+    for step, point in zip(steps, points, strict=True):
+        if not is_inside(chart, point):
+            raise ValueError(f"At n = {n:g}, h = {step.tolist()} takes the parameters outside their domain.")
+    return points
+
+
+def moved(law: ModelLaw, theta: np.ndarray) -> ModelLaw:
+    """The law at another θ, fit for expectations."""
+    if law.density is None:
+        return law.model.at(law.program.layout.unravel(theta), law.covariates)
+    return dataclasses.replace(law, theta=theta)
+
+
+def drawn_at(law: ModelLaw, theta: Any) -> ModelLaw:
+    """The law at another θ, which may be traced, fit only for draws and densities."""
+    return dataclasses.replace(law, theta=theta, drawn=None)
+
+
+def sampling_law(model: Model, theta: Any, covariates: Any) -> ModelLaw:
+    """The law to draw from. It is the same object on a repeated call, so a study that uses it is not compiled again."""
+
+    def build() -> ModelLaw:
+        return dataclasses.replace(own_law(model, theta, covariates)[0], drawn=None)
+
+    return _LAWS.fetch((model, theta, covariates), None, build, keep=lambda _: True)
+
+
+def sample_sizes(n: Any, least: int = 1) -> list[int]:
+    """One sample size or several, as an increasing list."""
+    sizes = sorted({whole_number(size, "n") for size in (n if np.ndim(n) else [n])})
+    if len(sizes) < least:
+        raise ValueError(f"`n` must hold at least {least} different sample sizes, not {n!r}.")
+    return sizes

@@ -1,0 +1,248 @@
+"""Risk under local alternatives, against the local asymptotic minimax bound; and regularity."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._montecarlo.means import simulated_means
+from .._montecarlo.simulate import simulate
+from .._numerics.arguments import number_between, whole_number
+from .._numerics.closure import Closure, close
+from .._numerics.layout import Layout, ravel
+from .._numerics.linalg import MAX_INFLATION
+from .._numerics.report import Report
+from .._solving.law import RowFunction
+from .._solving.model import Model
+from .._solving.standard_normal import standard_normal
+from ..decision.gaussian import gaussian_minimax
+from ..decision.losses import Target, target_table
+from ..decision.risks import risk
+from ._efficiency import convolution_bound
+from ._local import EVIDENCE, Number, alternatives, drawn_at, sampling_law, shifts
+
+ErrorLoss = Callable[[Any], Any] | None
+
+_LEVELS = np.linspace(0.05, 0.95, 19)
+
+
+def hodges(
+    estimate: Any, n: Any, *, centre: Any = 0.0, shrink: Any = 0.0, scale: Any = 1.0, exponent: float = 0.25
+) -> Any:
+    """Hodges' estimator: `estimate`, but within `scale`·n^−`exponent` of `centre` its distance from there is
+    multiplied by `shrink`. It applies to each element of a pytree.
+
+    At `centre` its limiting variance is `shrink`² times the estimate's, and elsewhere it is the same. The price is a
+    risk nearby that grows without bound. van der Vaart (1998), *Asymptotic statistics*, example 8.1.
+    """
+    radius = scale * n ** -number_between(exponent, "exponent", 0, np.inf)
+    return jax.tree.map(lambda x: jnp.where(jnp.abs(x - centre) < radius, centre + shrink * (x - centre), x), estimate)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LocalRisk:
+    """The `risk` at each row of `h` for samples of size `n`, with its `error`, and the local asymptotic minimax
+    `bound`, below which the worst risk over a wide range of h cannot stay as n grows."""
+
+    h: np.ndarray
+    n: int
+    risk: np.ndarray
+    error: np.ndarray
+    bound: Number
+
+    @property
+    def worst(self) -> float:
+        return float(np.max(self.risk))
+
+    def __repr__(self) -> str:
+        rows = list(zip((", ".join(f"{x:g}" for x in step) for step in self.h), self.risk, self.error, strict=True))
+        title = f"Local risk at n = {self.n:,}; the minimax bound is {self.bound:.6g}"
+        return str(Report([title], ["h", "risk", "error"], rows))
+
+
+def _loss_of(loss: ErrorLoss, error: Array) -> Array:
+    value = jnp.ravel(jnp.sum(error**2) if loss is None else loss(error[0] if len(error) == 1 else error))
+    if value.shape != (1,):
+        raise ValueError(f"`loss` must return one number, but it returns {value.size}. Sum over the parts.")
+    return value[0].astype(float)
+
+
+def _order(names: Any, aim: Layout) -> np.ndarray:
+    """Where each element of the target is among the estimate's `names`."""
+    if set(names) == set(aim.names):
+        return np.array([list(names).index(name) for name in aim.names])
+    unnamed = any(all(name.startswith("theta") for name in some) for some in (names, aim.names))
+    if len(names) != aim.size or not (unnamed or aim.size == 1):
+        raise ValueError(f"The estimator gives {list(names)[:9]}, not {list(aim.names)[:9]}. Give a `target`.")
+    return np.arange(aim.size)
+
+
+def _scaled_loss(loss: ErrorLoss, target: Target, factor: float) -> Callable[[Any, Any], Array]:
+    def value(theta: Any, action: Any) -> Array:
+        (aim, wanted), (guess, given) = ravel(theta if target is None else target(theta)), ravel(action, "the estimate")
+        return _loss_of(loss, factor * (guess[_order(given.names, wanted)] - aim))
+
+    return value
+
+
+def _root(cov: np.ndarray) -> np.ndarray:
+    """R with RRᵀ = `cov`, and as many columns as its rank."""
+    scale = np.sqrt(np.where(np.diag(cov) > 0, np.diag(cov), 1.0))
+    values, vectors = np.linalg.eigh(cov / np.outer(scale, scale))
+    kept = values > 1 / MAX_INFLATION
+    return scale[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+
+
+def minimax_bound(
+    model: Model, theta0: Any, loss: ErrorLoss = None, *, target: Target = None, covariates: Any = None
+) -> Number:
+    """The local asymptotic minimax bound E `loss`(Z), Z ~ N(0, G·I⁻¹·Gᵀ), for estimating `target`(θ) near θ₀.
+
+    `loss` is a bowl-shaped function of √n times the error, a number or a flat vector; by default its squared length.
+    Hájek (1972), *Local asymptotic minimax and admissibility in estimation*.
+    """
+    best = convolution_bound(model, theta0, target, covariates=covariates)
+    if not best.se_ok:
+        raise ValueError(best.message)
+    if loss is None:
+        return Number(np.trace(best.cov), best.cov_error.sum())
+    root = _root(best.cov)
+    return Number(*gaussian_minimax(lambda z: _loss_of(loss, root @ z), np.eye(root.shape[1])))
+
+
+def local_risk(
+    estimator: Callable[[Any], Any],
+    model: Model,
+    theta0: Any,
+    h: Any,
+    loss: ErrorLoss = None,
+    *,
+    n: int,
+    target: Target = None,
+    rate: float = 0.5,
+    covariates: Any = None,
+    reps: int = 10_000,
+    seed: int = 0,
+) -> LocalRisk:
+    """The risk E `loss`(√n(`estimator`(data) − `target`(θ))) at θ = θ₀ + h/√n for each h, beside `minimax_bound`.
+
+    It is computed by `ap.decision.risk`: exactly if a discrete model's samples can be listed, and otherwise from
+    `reps` samples. Another `rate` puts n^rate in place of √n, and has no bound.
+    """
+    law, n = sampling_law(model, theta0, covariates), whole_number(n, "n")
+    layout, rate = law.program.layout, number_between(rate, "rate", 0, np.inf)
+    steps = shifts(layout, h)[0]
+    grid = [layout.unravel(point) for point in alternatives(law.program.chart, law.theta, steps, n, rate)]
+    bound = minimax_bound(model, theta0, loss, target=target, covariates=covariates) if rate == 0.5 else Number(np.nan)
+    scaled = _scaled_loss(loss, target, n**rate)
+    found = risk(model, estimator, grid, scaled, n=n, covariates=covariates, reps=reps, seed=seed)
+    return LocalRisk(steps, n, found.risk, found.error, bound)
+
+
+class _LossOfNoise(RowFunction):
+    loss: Closure
+    theta: Any
+    root: Any
+
+    def __call__(self, row: Any) -> Array:
+        return self.loss(self.theta, self.theta + self.root @ jnp.ravel(row))
+
+
+def limit_risk(
+    rule: Callable[[Any], Any],
+    model: Model,
+    theta0: Any,
+    h: Any,
+    loss: ErrorLoss = None,
+    *,
+    n: int,
+    target: Target = None,
+    covariates: Any = None,
+    reps: int = 100_000,
+    seed: int = 0,
+) -> LocalRisk:
+    """`local_risk` of `rule`(θ̂), where the efficient estimate θ̂ is given its limit law N(θ₀ + h/√n, I⁻¹/n).
+
+    So it is exact for a normal mean, and predicts the risk in other models, at a cost that does not grow with n. It
+    is an integral for one parameter, and a mean over `reps` draws of θ̂ for more.
+    """
+    best, n = convolution_bound(model, theta0, covariates=covariates), whole_number(n, "n")
+    layout, steps, root = best.layout, shifts(best.layout, h)[0], _root(best.cov) / math.sqrt(n)
+    points = alternatives(best.law.program.chart, best.flat, steps, n)
+    bound = minimax_bound(model, theta0, loss, target=target, covariates=covariates)
+    scaled = _scaled_loss(loss, target, math.sqrt(n))
+    of_pair = lambda theta, estimate: scaled(layout.unravel(theta), rule(layout.unravel(estimate)))
+    closure = close(of_pair, best.flat, best.flat, source=(rule, scaled), key=("limit risk", layout))
+    if root.shape[1] == 1:
+        found = [standard_normal().expect(_LossOfNoise(closure, point, root)) for point in points]
+        risks, errors = np.array([(one.value, one.error) for one in found]).T
+    else:
+        draw = lambda key, _, theta: _LossOfNoise(closure, theta, root)(jax.random.normal(key, root.shape[1:]))[None]
+        means = simulated_means(draw, points, reps, seed, (rule, scaled, root), ("limit risk", layout))
+        risks, errors = (x[:, 0] for x in means)
+    if np.isnan(risks).any():
+        raise ValueError("The risk is infinite, or the rule is not finite at some values of the estimate.")
+    return LocalRisk(steps, n, risks, errors, bound)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Regularity:
+    """`quantiles`, (shifts, 19, d), are those from 5% to 95% of √n times the error at each row of `h`, which starts
+    with 0. `distances` say how far each law is from that at 0, and `regular` whether none is beyond `threshold`."""
+
+    h: np.ndarray
+    quantiles: np.ndarray
+    distances: np.ndarray
+    threshold: float
+    regular: bool
+
+    def __repr__(self) -> str:
+        rows = list(zip((", ".join(f"{x:g}" for x in step) for step in self.h), self.distances, strict=True))
+        title = f"{'Regular' if self.regular else 'Not regular'}, by a threshold of {self.threshold:.3g}"
+        return str(Report([title], ["h", "distance from the law at 0"], rows, [EVIDENCE]))
+
+
+def regularity(
+    estimator: Callable[..., Any],
+    model: Model,
+    theta0: Any,
+    h: Any,
+    *,
+    n: int,
+    target: Target = None,
+    covariates: Any = None,
+    reps: int = 4000,
+    seed: int = 0,
+    tolerance: float = 0.1,
+) -> Regularity:
+    """Whether the law of √n(`estimator`(data) − `target`(θ)) at θ = θ₀ + h/√n is the same for every h, by simulation.
+
+    The distance between two laws is the mean gap between their quantiles, in units of the efficient estimate's
+    standard deviation or, if that is larger, the estimator's own. It may exceed Monte Carlo noise by `tolerance`,
+    since even a regular estimator's law changes by O(h/√n). For a result of `limit`, `third_lemma` is exact.
+    """
+    best, n = convolution_bound(model, theta0, covariates=covariates), whole_number(n, "n")
+    steps, tolerance = shifts(best.layout, h)[0], number_between(tolerance, "tolerance", 0, np.inf, closed=True)
+    if not steps.any():
+        raise ValueError("`h` must hold a shift other than 0.")
+    steps = np.vstack([np.zeros(best.layout.size), steps[steps.any(1)]])
+    law = sampling_law(model, theta0, covariates)
+    points = alternatives(law.program.chart, best.flat, steps, n)
+    aims, aim = target_table(target, points, best.layout)
+    draw = lambda key, point: drawn_at(law, jnp.asarray(points)[jnp.asarray(point, int)]).draw(key, n)
+    study = simulate(draw, {"estimate": estimator}, grid={"point": np.arange(float(len(points)))}, reps=reps, seed=seed)
+    cells = [study.cell(point=float(i)) for i in range(len(points))]
+    if min(cell.ok["estimate"].mean() for cell in cells) < 0.98:
+        raise ValueError(f"The estimator fails on more than 2% of the samples of size {n}.")
+    estimates = np.array([cell.estimates["estimate"] for cell in cells])[..., _order(cells[0].names["estimate"], aim)]
+    quantiles = np.nanquantile(math.sqrt(n) * (estimates - aims[:, None]), _LEVELS, axis=1).swapaxes(0, 1)
+    efficient = np.sqrt(np.diag((best if target is None else best.transform(target)).cov))
+    unit = np.fmax(efficient, (quantiles[0, -1] - quantiles[0, 0]) / (2 * 1.645))
+    distances = np.max(np.mean(np.abs(quantiles - quantiles[0]), 1) / unit, 1)
+    threshold = tolerance + 6 / math.sqrt(study.reps)
+    return Regularity(steps, quantiles, distances, threshold, bool(np.all(distances <= threshold)))
