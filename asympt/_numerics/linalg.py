@@ -33,7 +33,7 @@ def positive_inverse(a: Array) -> tuple[Array, Array]:
     If it is not, the inverse is that of a nearby matrix that is, and so still gives a direction of ascent.
     """
     size, original = len(a), jnp.abs(diagonal(a))
-    if size > _SMALL:
+    if size > 2 * _SMALL:
         root = jnp.linalg.cholesky(a)
         definite = jnp.all(jnp.isfinite(root))
         root = jnp.where(definite, root, jnp.diag(jnp.sqrt(original * size)))

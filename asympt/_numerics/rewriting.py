@@ -10,6 +10,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import mlir
 
 from . import elementary
+from .fingerprint import ByIdentity
+from .tuning import bind
 
 # Below this many elements a substitution costs more in compilation than it saves.
 _WORTH_SUBSTITUTING = 1024
@@ -49,8 +51,31 @@ _STAND_INS = {
 }
 
 
+def _each_matrix(*stacks: jax.Array, equation: ByIdentity[Any]) -> list[jax.Array]:
+    batch = stacks[0].shape[:-2]
+    flat = [stack.reshape(-1, *stack.shape[len(batch) :]) for stack in stacks]
+    results = jax.lax.map(lambda matrices: bind(equation.value, *matrices), flat)
+    return [result.reshape(*batch, *result.shape[1:]) for result in results]
+
+
+# jaxlib hands a large batch of factorisations to the thread pool that it is itself running on, and waits. When
+# every core does so at once, none is left to do the work.
+_FACTORISATIONS = frozenset(
+    {"cholesky", "triangular_solve", "lu", "qr", "geqrf", "geqp3", "householder_product", "eigh", "eig", "svd"}
+)
+_ONE_AT_A_TIME = Primitive("asympt_one_at_a_time")
+_ONE_AT_A_TIME.multiple_results = True
+_ONE_AT_A_TIME.def_abstract_eval(lambda *_, equation: [v.aval for v in equation.value.outvars])
+mlir.register_lowering(_ONE_AT_A_TIME, mlir.lower_fun(_each_matrix, multiple_results=True))
+
+
 def _for_cpu(eqn: Any) -> Any:
     name = eqn.primitive.name
+    if name in _FACTORISATIONS:
+        shapes = [v.aval.shape for v in eqn.invars]
+        count, order = math.prod(shapes[0][:-2]), max(*shapes[0][-2:], *shapes[-1][-1:])
+        if count > 1 and count * order**3 > 2**14:
+            return eqn.replace(primitive=_ONE_AT_A_TIME, params={"equation": ByIdentity(eqn)})
     if name not in _STAND_INS:
         return eqn
     shape = eqn.outvars[0].aval.shape

@@ -1,5 +1,6 @@
 """The substitutions and compiler options change no function by more than rounding."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,8 +65,6 @@ def test_sort(n):
 
 
 def test_factorisations_on_every_core_at_once_finish():
-    import jax
-
     study = ap.simulate(
         lambda key: jax.random.normal(key, (24, 24)), {"det": lambda a: jnp.linalg.slogdet(a)[1]}, reps=8000
     )
