@@ -79,4 +79,5 @@ def simultaneous_band(estimate: WaldEstimate, level: float = 0.95) -> Band:
         critical = _normal_critical(lax.stop_gradient(estimate.cov), estimate.df, share)
     xp: Any = np if is_eager() else jnp
     half = xp.asarray(critical) * xp.asarray(se)
-    return Band(*(estimate.layout.unravel(xp.asarray(theta) + sign * half) for sign in (-1, 1)), critical)
+    lower, upper = (estimate.layout.unravel(xp.asarray(theta) + sign * half) for sign in (-1, 1))
+    return Band(lower, upper, critical)

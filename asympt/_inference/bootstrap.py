@@ -164,6 +164,7 @@ def bootstrap(
         layout=fit.layout,
         shown_names=fit.labels,
         kind=kind,
+        df=None,
         irregular=irregular,
         own_se=fit.flat_se if parametric else own_se,
         replicate_se=rows[:, size:],

@@ -22,7 +22,7 @@ _METHODS = ("percentile", "basic", "bca", "studentised")
 
 
 @staged
-def _interval(result: "Bootstrap", level: Array, method: str | None) -> Array:
+def _interval(result: "Bootstrap", level: Any, method: str | None) -> Array:
     draws, theta, tails = result.replicates, result.flat, jnp.stack([(1 - level) / 2, (1 + level) / 2])
 
     def quantiles(values: Array, shares: Array) -> Array:
@@ -47,7 +47,7 @@ def _interval(result: "Bootstrap", level: Array, method: str | None) -> Array:
 
 
 @staged
-def summarise(theta: Array, replicates: Array, status: Array) -> dict[str, Any]:
+def summarise(theta: Array, replicates: Any, status: Array) -> dict[str, Any]:
     """The fields of a `Bootstrap` that follow from its replicates, whose failed rows are NaN."""
     used = jnp.all(jnp.isfinite(replicates), 1)
     count = jnp.sum(used)
@@ -89,11 +89,11 @@ class Bootstrap(WaldEstimate):
     irregular: Array
     # The errors that studentise the estimate and each replicate.
     own_se: Array
-    replicate_se: Array
+    replicate_se: Any
     # Each unit's influence on the estimate, and its mean multiplicity.
     influences: Array
     expected: Array
-    df: None = None
+    df: None
 
     params = property(lambda self: self.layout.unravel(self.flat))
     se = property(lambda self: self.layout.unravel(self.flat_se))

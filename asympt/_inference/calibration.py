@@ -48,7 +48,7 @@ def _simulated_statistic(key: Array, refit: Refit, functions: Functions) -> Arra
 
 
 @staged
-def _compare(observed: Array, replicates: Array, df: Any, reason: Array, name: str, alternative: str) -> BootstrapTest:
+def _compare(observed: Array, replicates: Any, df: Any, reason: Array, name: str, alternative: str) -> BootstrapTest:
     sign, count = -1.0 if alternative == "less" else 1.0, jnp.sum(~jnp.isnan(replicates))
     # Discrete data give ties, which rounding must not break.
     slack = 1e-9 * jnp.abs(jnp.nan_to_num(observed, posinf=0.0, neginf=0.0)) + 1e-12 * jnp.nanmedian(
@@ -80,7 +80,8 @@ def bootstrap_test(
     require_simulation(fit)
     reps, root = check_reps(reps, 1), stream_root(seed, key)
     refit, functions = make_refit(fit, True, None)
-    reason, arguments = jnp.where(fit.ok, Status.OK.value, fit.code), ()
+    reason = jnp.where(fit.ok, Status.OK.value, fit.code)
+    arguments: tuple[Any, ...] = ()
     if null is not None:
         theta, reason = _null_estimate(subject, as_restriction(fit, subject.task, null))
         announce(reason)

@@ -1,6 +1,7 @@
 """Two fits to the same rows, tested against each other; and many, set side by side."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,13 +59,13 @@ def _sum_variance(subjects: Sequence[Subject], rows: Sequence[Array], centre: bo
 
 
 @staged
-def _hausman(subjects: tuple[Subject, Subject], positions: tuple[Array, Array]) -> Test:
+def _hausman(subjects: tuple[Subject, Subject], positions: tuple[Any, Any]) -> Test:
     pairs = list(zip(subjects, positions, strict=True))
     rows = [influence(s.task, s.solution)[:, p] for s, p in pairs]
     found, objective = _sum_variance(subjects, rows, False)[1], subjects[0].task.objective
     gap = subjects[0].solution.theta[positions[0]] - subjects[1].solution.theta[positions[1]]
     # In units of the estimates' own variance, so that no result depends on how the parameters are measured.
-    scaled, scale = unit_diagonal(sum(s.cov[p][:, p] for s, p in pairs))
+    scaled, scale = unit_diagonal(jnp.add(*(s.cov[p][:, p] for s, p in pairs)))
     held = diagonal(scaled) == 0
     whitener = jnp.linalg.inv(jnp.linalg.cholesky(scaled + jnp.diag(held.astype(float)))) / scale[None, :]
     bends, vectors = jnp.linalg.eigh(whitener @ found.matrix @ whitener.T)
@@ -103,7 +104,7 @@ def _vuong(subjects: tuple[Subject, Subject], correction: str, alternative: str)
     rows = [s.task.objective.terms(s.solution.theta)[:, None] for s in subjects]
     total, found = _sum_variance(subjects, rows, True)
     objective, extra = subjects[0].task.objective, subjects[0].task.free_count - subjects[1].task.free_count
-    per_parameter = {"none": 0.0, "aic": 1.0, "bic": jnp.log(objective.count) / 2}[correction]
+    per_parameter: Any = {"none": 0.0, "aic": 1.0, "bic": jnp.log(objective.count) / 2}[correction]
     sd, size = jnp.sqrt(found.matrix[0, 0]), jnp.sqrt(objective.gram(rows[0])[0, 0])
     statistic = (total[0] - extra * per_parameter * objective.mass / objective.count) / sd
     reason = first_status(

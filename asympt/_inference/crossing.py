@@ -33,7 +33,7 @@ class _State(NamedTuple):
     # The longest step past `below` worth trying, which shrinks when fits fail.
     reach: Array
     failures: Array
-    count: Array
+    tries: Array
     done: Array
     reason: Array
 
@@ -74,7 +74,7 @@ def crossing(path: Path, read: Callable[[Stop], Reading], *, may_jump: bool) -> 
         endless = good & (above == np.inf) & (limit == np.inf) & (levelled | (t > 1e15))
         walled = ~good & (reach < 1e-12 * jnp.maximum(below, 1.0))
         failures = state.failures + (stop.started & ~good)
-        lost = (failures >= MAX_SOLVER_FAILURES) | (state.count >= _MAX_VISITS)
+        lost = (failures >= MAX_SOLVER_FAILURES) | (state.tries >= _MAX_VISITS)
         # A function need not be finite on its bound, only up to it.
         bounded = (below >= limit) | ((walled | lost) & (limit - below < 1e-4 * limit) & (limit < np.inf))
         done = found | jumped | endless | walled | bounded
@@ -93,7 +93,7 @@ def crossing(path: Path, read: Callable[[Stop], Reading], *, may_jump: bool) -> 
             jnp.where(done, answer, following),
             reach,
             failures,
-            state.count + 1,
+            state.tries + 1,
             done | (reason != Status.OK.value),
             reason,
         )

@@ -54,7 +54,7 @@ def _room(chart: Chart, u: Array, metric: Array) -> Array:
 class _State(NamedTuple):
     u: Array
     damping: Array
-    count: Array
+    tries: Array
     met: Array
 
 
@@ -75,10 +75,10 @@ def meet(restriction: Restriction, target: Array, chart: Chart, u: Array, metric
         rounding = jnp.all(jnp.abs(residual) <= 16 * EPS * (jnp.abs(slopes) @ jnp.abs(u) + jnp.abs(target)))
         met = rounding | (size < jnp.where(better, 1e-18, 1e-14))
         damping = jnp.where(better, jnp.minimum(4 * state.damping, 1.0), state.damping / 4)
-        return _State(jnp.where(better, trial, u), damping, state.count + 1, met)
+        return _State(jnp.where(better, trial, u), damping, state.tries + 1, met)
 
     end = lax.while_loop(
-        lambda state: ~state.met & (state.count < 200) & (state.damping > 1e-12),
+        lambda state: ~state.met & (state.tries < 200) & (state.damping > 1e-12),
         advance,
         _State(u, jnp.ones(()), jnp.array(0), jnp.array(False)),
     )
@@ -128,6 +128,7 @@ def solve_eliminated(task: Task, restriction: Restriction, target: Array, metric
     scale = jnp.sqrt(diagonal(metric))
     pivots = _pivots(restriction.box_jacobian(chart, task.start), scale * _room(chart, task.start, metric))
     given = restriction, target, jnp.where(pivots, scale**2, 0.0)
+    treedef: Any
     extra, treedef = jax.tree.flatten(given)
 
     def complete(v: Array, restriction: Restriction, target: Array, variances: Array) -> tuple[Array, Array]:

@@ -130,7 +130,7 @@ def _likelihood_ratio(subject: Subject, restriction: Restriction, alternative: s
     # Only robust tests, and mixtures for several bounds, depend on the covariance.
     local = local_at_estimate(subject, restriction, path.metric, robust or most > 1)
     weights = ratio_weights(local.variance, local.model_variance) if robust else jnp.ones(1)
-    dispersion = -2 * path.value / df if subject.scaled else jnp.ones(())
+    dispersion = subject.dispersion
     # An estimate on the null's boundary gives exactly 0, which is an atom of the law.
     at_null = jnp.all(path.centre == path.end)
     statistic = jnp.where(at_null, 0.0, jnp.maximum(2 * (path.value - stop.value), 0.0) / dispersion)

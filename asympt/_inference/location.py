@@ -69,9 +69,8 @@ def _signed_rank(x: Array, alternative: str) -> Test:
             return (law + lax.dynamic_slice(jnp.pad(law, (2 * n, 0)), [2 * n - rank], [len(law)])) / 2, None
 
         law = lax.scan(add, jnp.asarray(values == 0, float), doubled)[0]
-        pvalue = _from_tails(
-            *(jnp.sum(jnp.where(tail, law, 0.0)) for tail in (values >= total, values <= total)), alternative
-        )
+        greater, less = (jnp.sum(jnp.where(tail, law, 0.0)) for tail in (values >= total, values <= total))
+        pvalue = _from_tails(greater, less, alternative)
     else:
         z = (2 * total - jnp.sum(doubled)) / jnp.sqrt(jnp.sum(doubled.astype(float) ** 2))
         pvalue = sided_tail(z, None, alternative)

@@ -119,7 +119,7 @@ class Path(NamedTuple):
         return jnp.where(stay, starts[1], starts[0]), jnp.where(stay, values[1], values[0])
 
     def visit(self, last: Stop, t: Array) -> Stop:
-        task, chart, restriction, target = self.task, self.task.chart, self.restriction, self.target(t)
+        task, restriction, target = self.task, self.restriction, self.target(t)
         coordinates, direction = restriction.coordinates, self.end - self.centre
         start, first = self._start(last, t)
         # Looking first keeps a step out of the function's domain from calling for the solver's long program.
@@ -161,7 +161,7 @@ class _State(NamedTuple):
     final: Stop
     step: Array
     failures: Array
-    count: Array
+    tries: Array
 
 
 def restricted_fit(path: Path) -> tuple[Stop, Array]:
@@ -174,7 +174,7 @@ def restricted_fit(path: Path) -> tuple[Stop, Array]:
         return estimate_is_valid(stop.status) | (stop.status == Status.NOT_IDENTIFIED.value)
 
     def running(state: _State) -> Array:
-        hopeful = (state.count < 60) & (state.failures < MAX_SOLVER_FAILURES) & (state.step > 1e-6)
+        hopeful = (state.tries < 60) & (state.failures < MAX_SOLVER_FAILURES) & (state.step > 1e-6)
         return ~arrived(state.final) & hopeful & (path.status == Status.OK.value)
 
     def advance(state: _State) -> _State:
@@ -186,7 +186,7 @@ def restricted_fit(path: Path) -> tuple[Stop, Array]:
             lanes.choose(t == 1, stop, state.final),
             jnp.where(good, 2 * taken, taken / 3),
             state.failures + (stop.started & ~good),
-            state.count + 1,
+            state.tries + 1,
         )
 
     origin = path.origin()

@@ -50,7 +50,7 @@ def _profile(subject: Subject, restriction: Restriction) -> _Profile:
             # Chandler and Bate's (2007) vertical adjustment: along each ray, the curvature becomes the sandwich's.
             curvature = positive_inverse(local.model_variance)[0]
             return (direction @ curvature @ direction) / (direction @ precision @ direction)
-        return -2 * path.value / subject.df if subject.scaled else jnp.ones(())
+        return subject.dispersion
 
     rough = sandwich(restriction.box_jacobian(path.task.chart, path.task.start), path.metric)
     return _Profile(path._replace(status=status), jnp.where(definite, local.variance, rough), dispersion, edges)

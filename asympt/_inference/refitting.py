@@ -52,11 +52,11 @@ class Refit(NamedTuple):
     def on_simulated_data(self, key: Array, functions: Functions) -> Fit:
         """The fit to a sample drawn at `theta`, with the same covariates."""
         model, objective = functions.model, self.task.objective
-        layout, treedef = objective.program.layout, jax.tree.structure(self.data)
+        layout = objective.program.layout
         drawn = model.simulate(
             key, layout.unravel(self.theta), objective.length if model.response is None else self.data
         )
-        if jax.tree.structure(drawn) != treedef:
+        if as_table(drawn).treedef != as_table(self.data).treedef:
             raise ValueError("The model draws data of another structure than it was fitted to. Give it a `response`.")
         columns = tuple(
             column.reshape(old.shape)

@@ -65,6 +65,7 @@ def replicate(fn: Callable[..., Array], plan: Any, functions: Any, reps: int, ro
     if not is_eager():
         numbers = np.arange(reps, dtype=np.uint32)
         return map_in_blocks(lambda r: fn(replicate_key(root, r), plan, functions), numbers, objective)
+    treedef: Any
     leaves, treedef = jax.tree.flatten(plan)
     statics = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
     shared = [root, *(leaf for leaf in leaves if eqx.is_array(leaf))]

@@ -118,7 +118,7 @@ def _require_in_domain(layout: Layout, chart: Chart, positions: np.ndarray, valu
     theta = np.full(layout.size, np.nan)
     theta[positions] = values
     with jax.core.eval_context():
-        inside = np.asarray(chart.inside(chart.coordinates(theta)))
+        inside = np.asarray(chart.inside(chart.coordinates(jnp.asarray(theta))))
     for (path, _, place), piece in zip(layout.blocks, chart.pieces, strict=True):
         if not np.isnan(theta[place]).any() and not inside[piece.box].all():
             raise ValueError(f"In `{what}`, {path_name(path, layout.root)} is outside its domain.")

@@ -80,6 +80,11 @@ class Subject:
         assert self.df is not None
         return self.df + self.task.free_count
 
+    @property
+    def dispersion(self) -> Array:
+        """What twice the criterion's drop is divided by: s² for classical least squares, and otherwise 1."""
+        return -2 * self.solution.value / self.df if self.scaled and self.df is not None else jnp.ones(())
+
     def at_optimum(self) -> "Subject":
         """The criterion's drop is measured from its optimum, which a k-step estimate, say, only approximates."""
         method = self.method

@@ -26,7 +26,7 @@ def _uniform_counts(key: Array, size: int, among: Any, draws: Any) -> Array:
 class Units(eqx.Module):
     """`expected` is each unit's mean multiplicity, and `base` the rows' own weights, which resampling multiplies."""
 
-    expected: Array
+    expected: Any
     base: Array | None
 
     def resample(self, key: Array) -> Array:
