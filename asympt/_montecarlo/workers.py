@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from .._numerics import tuning
+from .blas import one_blas_thread
 from .engine import Engine
 
 T = TypeVar("T")
@@ -90,7 +91,9 @@ class Runner:
         self._backing_off(lambda run: None)
 
     def __call__(self, numbers: range) -> np.ndarray:
-        return self._backing_off(lambda run: run(numbers))
+        self.compile()
+        with one_blas_thread():
+            return self._backing_off(lambda run: run(numbers))
 
 
 class ThreadDevices:

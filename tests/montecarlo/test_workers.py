@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import asympt as ap
 from asympt._montecarlo import backends, engine
@@ -58,6 +59,19 @@ def test_blocks_shrink_when_memory_runs_out(monkeypatch):
     limit = 0
     with pytest.raises(MemoryError, match="single replicate"):
         run(reps=1000)
+
+
+def test_blas_keeps_to_one_thread_during_a_study(monkeypatch):
+    threads = lambda: {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+    seen, call = set(), engine._Stage.run
+    monkeypatch.setattr(engine._Stage, "run", lambda *args: (seen.update(threads()), call(*args))[1])
+    inverse = {"inverse": lambda y: jax.numpy.linalg.inv(y)[0, 0]}
+    study = lambda: ap.simulate(lambda key: jax.random.uniform(key, (2, 2)), inverse, reps=1000)
+    study()
+    with threadpool_limits(2, "blas"):
+        study()
+        assert threads() == {2}
+    assert seen == {1}
 
 
 def test_work_in_flight_is_bounded_and_compiled_once(monkeypatch):
