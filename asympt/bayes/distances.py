@@ -67,7 +67,7 @@ def _between(first: tuple[Density, Integral, Grid | None], second: tuple[Density
             inside = jnp.all(density.chart.inside(density.chart.coordinates(theta)))
             return jnp.where(inside, density.log(theta), -np.inf) - integral.log_evidence
 
-        return _excess(*own, lambda theta: map_points(log_other, theta, density.cost))
+        return _excess(own[0], own[1], own[2], lambda theta: map_points(log_other, theta, density.cost))
 
     # The nodes of the wider posterior could step over the narrower one.
     widths = [jnp.nan_to_num(jnp.sum(jnp.log(p[1].se[p[0].positions])), nan=np.inf) for p in (first, second)]

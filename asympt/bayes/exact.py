@@ -128,7 +128,7 @@ def posterior(
                     f"The posterior is zero or undefined at `draws` in {list_rows(np.asarray(impossible))}. Draws "
                     "must be on the parameters' natural scale."
                 )
-    result = Posterior(layout, Kept((setting, density)), integral, method, grid)
+    result = Posterior(layout, Kept((setting, density)), integral, method, grid)  # type: ignore[arg-type, call-arg]
     if eager and result.status != Status.OK:
         warnings.warn(result.message, FitWarning, 2)
     return result

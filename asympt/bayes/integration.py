@@ -27,7 +27,7 @@ class Integral(NamedTuple):
     nodes: Nodes
     centre: Array
     spread: Array
-    marginals: Array | None
+    marginals: Any
     errors: Array
     pareto_k: Array
     ess: Array
@@ -102,7 +102,7 @@ def _diagnose(nodes: Nodes) -> tuple[Array, Array, Array]:
 
 
 @staged
-def by_importance(density: Density, centre: Array, spread: Array, peak: Array, points: Array, logs: Array) -> Integral:
+def by_importance(density: Density, centre: Array, spread: Array, peak: Array, points: Any, logs: Any) -> Integral:
     nodes = sampled_nodes(density, centre, spread, points, logs)
     shape, ess, reliable = _diagnose(nodes)
     results = _finish(density, nodes, jnp.full(3, reliable & (peak != Status.NOT_IDENTIFIED.value)), peak)
@@ -110,7 +110,7 @@ def by_importance(density: Density, centre: Array, spread: Array, peak: Array, p
 
 
 @staged
-def from_draws(density: Density, theta: Array, points: Array, logs: Array) -> tuple[Integral, Array]:
+def from_draws(density: Density, theta: Array, points: Any, logs: Any) -> tuple[Integral, Array]:
     """Equal weights on `theta`, with the evidence from importance sampling. Also says which draws are impossible."""
     u = jax.vmap(density.chart.coordinates)(theta)
     z, weights = jax.vmap(density.unconstrained)(u), jnp.full(len(theta), 1 / len(theta))

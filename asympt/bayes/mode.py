@@ -80,7 +80,8 @@ def laplace(
     *Accurate approximations for posterior moments and marginal densities*.
     """
     setting, density = prepare_posterior(model, data, init, prior, weights, fixed)
-    result = Laplace(setting.task.objective.program.layout, Kept((setting, density)), *_approximate(density))
+    layout = setting.task.objective.program.layout
+    result = Laplace(layout, Kept((setting, density)), *_approximate(density))  # type: ignore[arg-type]
     if is_eager() and result.status != Status.OK:
         warnings.warn(f"Posterior mode: {result.status.message} ap.bayes.posterior needs no mode.", FitWarning, 2)
     return result

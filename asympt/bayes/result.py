@@ -29,7 +29,7 @@ def _falls(density: Density) -> np.ndarray:
 
 
 @staged
-def _quantiles(density: Density, integral: Integral, grid: Grid | None, levels: Array) -> Array:
+def _quantiles(density: Density, integral: Integral, grid: Grid | None, levels: Any) -> Array:
     def of_sample(values: Array) -> Array:
         values, weights = jax.lax.sort((values, integral.nodes.weights), num_keys=1)
         return jnp.interp(levels, jnp.cumsum(weights) - weights / 2, values)

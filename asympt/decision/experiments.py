@@ -27,7 +27,7 @@ _MAX_PRODUCT_WORK = 500_000_000
 
 
 @staged
-def _log_likelihood(objective: Objective, points: Array) -> Array:
+def _log_likelihood(objective: Objective, points: Any) -> Array:
     totals = map_points(objective.total, points, objective.length)
     return jnp.where(jnp.isfinite(totals), totals, -np.inf)
 

@@ -72,7 +72,7 @@ def make_family(model: Model, grid: Any, n: int | None, covariates: Any) -> Fami
 
 
 @staged
-def _log_likelihoods(law: ModelLaw, points: Array, rows: Any) -> Array:
+def _log_likelihoods(law: ModelLaw, points: Any, rows: Any) -> Array:
     """(points, rows) of log-densities, with −∞ for whatever is not finite."""
     values = jax.vmap(lambda theta: jax.vmap(at(law, theta).logpdf)(rows))(points)
     return jnp.where(jnp.isfinite(values), values, -np.inf)
@@ -85,7 +85,7 @@ def _rows(law: ModelLaw, y: Any, covariates: Any = None) -> Any:
 
 
 @staged
-def _supports(law: ModelLaw, points: Array, covariates: Any) -> Array:
+def _supports(law: ModelLaw, points: Any, covariates: Any) -> Array:
     def values(theta: Array, row: Any) -> Any:
         assert law.density is not None
         return law.density.measure(theta, law.given(row)).atoms
@@ -120,7 +120,7 @@ def discrete_cells(family: Family) -> Cells | None:
 
 
 @staged
-def _shared_nodes(law: ModelLaw, points: Array, with_knots: bool) -> tuple[Array, Array]:
+def _shared_nodes(law: ModelLaw, points: Any, with_knots: bool) -> tuple[Array, Array]:
     """Quadrature nodes that serve every parameter, and the probability that each stands for under each."""
     density = law.density
     assert density is not None

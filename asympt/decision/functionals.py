@@ -32,7 +32,7 @@ class _Influence(RowFunction):
     law: Law
     terms: tuple[Closure, ...]
     slopes: Array
-    mean: Array
+    mean: Any
 
     def __call__(self, row: Any) -> Array:
         f = jnp.exp(self.law.logpdf(row))

@@ -102,7 +102,7 @@ def _prior_nodes(density: Density, centre: Array, spread: Array, rule: Any) -> t
     return nodes, jax.vmap(jax.grad(density.log))(nodes.theta)
 
 
-def _checked_rule(nodes: Nodes, scores: Array, tolerance: float) -> _Rule:
+def _checked_rule(nodes: Nodes, scores: Any, tolerance: float) -> _Rule:
     kept = np.asarray(nodes.weights) > 1e-200
     theta, weights, scores = (np.asarray(values)[kept] for values in (nodes.theta, nodes.weights, scores))
     scaled = np.sqrt(weights)[:, None] * scores
@@ -120,7 +120,7 @@ def _checked_rule(nodes: Nodes, scores: Array, tolerance: float) -> _Rule:
     return _Rule(theta[weights > 1e-20], weights[weights > 1e-20], information)
 
 
-def _general_rules(prior: Callable[[Any], Any], start: np.ndarray, layout: Layout, support: Any) -> list[_Rule]:
+def _general_rules(prior: Callable[[Any], Any], start: Any, layout: Layout, support: Any) -> list[_Rule]:
     chart, size = make_chart(support, layout), layout.size
     if not chart.is_identity:
         raise ValueError("The prior's `support` must be made of intervals. Write the model in free parameters.")
@@ -138,7 +138,7 @@ def _general_rules(prior: Callable[[Any], Any], start: np.ndarray, layout: Layou
 
 
 @staged
-def _at_nodes(integrand: Closure, points: Array) -> Any:
+def _at_nodes(integrand: Closure, points: Any) -> Any:
     return jax.vmap(integrand)(points)
 
 

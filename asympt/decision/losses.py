@@ -38,12 +38,12 @@ def loss_value(loss: Loss, target: Target, theta: Any, action: Any) -> Array:
 
 
 @staged
-def _each(fn: Closure, points: Array) -> Any:
+def _each(fn: Closure, points: Any) -> Any:
     return jax.vmap(fn)(points)
 
 
 @staged
-def _pairs(fn: Closure, points: Array, actions: Array) -> Array:
+def _pairs(fn: Closure, points: Any, actions: Any) -> Array:
     return jax.vmap(lambda theta: jax.vmap(lambda action: fn(theta, action))(actions))(points)
 
 

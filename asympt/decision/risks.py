@@ -100,7 +100,7 @@ def _losses(loss: Loss, target: Target, theta: Any, actions: list[Any]) -> Array
 
 
 @staged
-def _actions(act: Closure, rows: Any, samples: Array) -> Any:
+def _actions(act: Closure, rows: Any, samples: Any) -> Any:
     return map_points(lambda cells: act(jax.tree.map(lambda c: c[cells], rows)), samples, samples.shape[1])
 
 

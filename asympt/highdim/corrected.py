@@ -185,4 +185,5 @@ def corrected_logistic(fit: Fit, *, gamma: float | None = None) -> CorrectedFit:
     else:
         shape = jax.ShapeDtypeStruct((len(LogisticLimit._fields),), float)
         values = jax.pure_callback(_estimated_limit, shape, *design[-3:], vmap_method="sequential")
-    return CorrectedFit(fit.layout, _rescale(fit.flat, inverse, fit.code, design, values), LogisticLimit(*values), fit)
+    estimate = _rescale(fit.flat, inverse, fit.code, design, values)
+    return CorrectedFit(fit.layout, estimate, LogisticLimit(*values), fit)  # type: ignore[arg-type, call-arg]

@@ -134,7 +134,7 @@ def logistic_limit(kappa: float, gamma: float, *, intercept: float = 0.0) -> Log
         raise ValueError(f"No MLE exists at kappa = {kappa:g}: with gamma = {gamma:g} it must be below {boundary:.6g}.")
     growth = 1 / math.sqrt(1 - kappa / boundary)
     start = np.array([*np.log([growth, 2 * growth, 4 * kappa * growth]), growth * intercept])
-    limit = _solve(lambda v: LogisticLimit(*np.exp(v[:3]), kappa, gamma, intercept, v[3]), start, -1.0)
+    limit = _solve(lambda v: LogisticLimit._make([*np.exp(v[:3]), kappa, gamma, intercept, v[3]]), start, -1.0)
     if limit is None:
         raise ValueError(f"The limit could not be resolved at kappa = {kappa:g}; it diverges at {boundary:.6g}.")
     return limit

@@ -54,12 +54,12 @@ class _Shrinkage(RowFunction):
 
 
 @staged
-def _weighted(shrinkage: _Shrinkage, noise: Array, weights: Array) -> Array:
+def _weighted(shrinkage: _Shrinkage, noise: Any, weights: Any) -> Array:
     return weights @ jax.vmap(shrinkage)(noise)
 
 
 @staged
-def _slopes(rho: Closure, x: Array) -> Array:
+def _slopes(rho: Closure, x: Any) -> Array:
     return jax.vmap(jax.grad(rho))(x)
 
 
@@ -72,7 +72,7 @@ def _solve(rho: Closure, kappa: float, noise: np.ndarray, weights: np.ndarray, s
 
     def residuals(v: np.ndarray) -> np.ndarray:
         r, c = np.exp(v)
-        slope, square = sum(np.asarray(_weighted(_Shrinkage(rho, r, c), *chunk)) for chunk in zip(*chunks, strict=True))
+        slope, square = np.sum([_weighted(_Shrinkage(rho, r, c), *chunk) for chunk in zip(*chunks, strict=True)], 0)
         # By Stein's identity E[Z·D]/r is 1 − E prox′.
         return np.log([square / (kappa * r * r), slope / (kappa * r)])
 

@@ -71,7 +71,7 @@ def test_study_at_a_fifth_as_many_coefficients_as_rows():
     def near(per_replicate, target, slack=0.0):
         return abs(per_replicate.mean() - target) < 3.5 * stats.sem(per_replicate.ravel()) + slack
 
-    # At this n the inflation is still about 2% above its limit.
+    # The slack is for the gap between this n and the limit.
     assert near(mle @ beta / 5, logistic_limit(0.2, 5**0.5).alpha, 0.03)
     assert near(b @ beta / 5, 1.0) and near(gamma, 5**0.5)
     classical = np.mean(np.abs(z[:, 100:]) > 1.96, 1)
