@@ -1,14 +1,11 @@
 """The covariance that inverts the expected information."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._numerics.data import Table
 from .._numerics.linalg import MAX_INFLATION, diagonal
-from .._numerics.padding import pad_rows
 from .._solving.fisher import Fisher, make_fisher
 from .._solving.newton import invert_information
 from .._solving.objective import Objective
@@ -20,16 +17,11 @@ from .base import Covariance, Variance
 _DRAWS = 2**17
 
 
-def padded(fisher: Fisher, length: int) -> Fisher:
-    given = tuple(column if len(column) == length else pad_rows(column, length) for column in fisher.given)
-    return dataclasses.replace(fisher, given=given)  # type: ignore[call-arg]
-
-
 class Expected(Covariance):
     fisher: Fisher | None = None
 
     def bind(self, problem: Problem, table: Table, objective: Objective) -> "Expected":
-        return Expected(padded(make_fisher(problem, objective.program.layout, table, _DRAWS), objective.length))
+        return Expected(make_fisher(problem, objective.program.layout, table, _DRAWS).padded(objective.length))
 
     def total(self, task: Task, u: Array) -> tuple[Array, Array, Array]:
         """The information of all the rows at `u`, its relative Monte Carlo error, and whether it exists."""

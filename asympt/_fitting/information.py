@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._covariance.expected import padded
 from .._numerics.data import as_table
 from .._numerics.layout import ravel
 from .._numerics.padding import pad_rows, padded_length
@@ -77,7 +76,7 @@ def expected_information(
     n = table.n if table is not None and fisher.given else 1
     length = padded_length(n) if is_eager() and fisher.given else n
     weights = pad_rows(np.ones(n), length, 0.0) if is_eager() else jnp.ones(n)
-    matrix, error, mass, failed, irregular = _mean_information(padded(fisher, length), flat, weights)
+    matrix, error, mass, failed, irregular = _mean_information(fisher.padded(length), flat, weights)
     if is_eager():
         require_unit_mass(np.asarray(mass)[:n] if fisher.given else np.asarray(mass)[0])
         if failed:

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .axis import Axis
 from .measure import MASS_TOLERANCE, Measure, has_hidden_peak, search_urgency, tails
@@ -48,10 +48,12 @@ def _cell_of(starts: Array, u: Array) -> Array:
     """The last cell that starts at or before `u`, by a search without branches."""
     if len(starts) <= 8:
         return jnp.sum(starts[1:] <= u, dtype=jnp.int32)
-    index, length = jnp.int32(0), len(starts)
+    index, length, bits = jnp.int32(0), len(starts), lax.bitcast_convert_type(u, jnp.int64)
     while length > 1:
         half = length // 2
-        index, length = jnp.where(_take(starts, index + half) <= u, index + half, index), length - half
+        # Positive floats are ordered as their bits. A comparison would compile to an unpredictable jump.
+        beyond = (bits - lax.bitcast_convert_type(_take(starts, index + half), jnp.int64)) >> 63
+        index, length = index + (half & ~beyond.astype(jnp.int32)), length - half
     return index
 
 
@@ -116,6 +118,9 @@ class QuantileTable(eqx.Module):
 
     def quantile(self, u: Array) -> Array:
         """For one `u`; NaN if the table is not usable."""
+        # XLA stores the result of a division, which keeps the look-ups out of the loops that it can vectorise.
+        one = jnp.where(self.usable, 1.0, np.nan)
+        u = u / one
         cell = _take(self.cells, _cell_of(self.starts, u))
         v, origin, width = jnp.clip((u - cell[0]) * cell[1], 0.0, 1.0), cell[2], cell[3]
         moved = width * jnp.clip(_polynomial(cell[4:], v), 0.0, 1.0)
@@ -126,8 +131,8 @@ class QuantileTable(eqx.Module):
             # Mass that lies nearer to an end than floats resolve goes to the last float inside.
             lower, upper = self.axis.lower, self.axis.upper
             inside = jnp.maximum(jnp.nextafter(lower, upper), lower + 1e-307), jnp.nextafter(upper - 1e-307, lower)
-            x = jnp.where(width == 0, origin, jnp.clip(self.axis.point(origin + moved)[0], *inside))
-        return jnp.where(self.usable, x, np.nan)
+            x = jnp.where(width == 0, origin, jnp.clip(self.axis.point((origin + moved) / one)[0], *inside))
+        return x / one
 
 
 class _Cell(NamedTuple):

@@ -17,6 +17,7 @@ from .._numerics.landmarks import reading
 from .._numerics.layout import Layout
 from .._numerics.linalg import diagonal
 from .._numerics.measure import Measure
+from .._numerics.padding import pad_rows
 from .._numerics.quadrature import ACCURATE, Integral, Integrand, carried, expectation, nodes
 from .._numerics.sums import weigh
 from .density import Density, is_integrable, make_density, placeholder, table_with_response, with_columns
@@ -56,15 +57,28 @@ class Fisher(eqx.Module):
     given: eqx.AbstractVar[tuple[Array, ...]]
 
     def summed(self, theta: Array, weights: Array) -> Information:
+        """There may be more `weights` than rows, and then the rest must be 0."""
         raise NotImplementedError
+
+    def padded(self, length: int) -> "Fisher":
+        """The same with `length` rows, if that costs nothing but time."""
+        return self
 
 
 @functools.lru_cache(maxsize=256)
 def _has_fixed_design(program: Program, slot: int) -> bool:
-    """Whether the predictors' coefficients are free of the response, so that they can leave the integral."""
+    """Whether the predictors' coefficients can leave the integral.
+
+    They must be free of the response. Predictors that share a parameter have scores that cancel each other, and
+    digits would be lost if that happened only after integrating.
+    """
     if program.formula is None:
         return False
-    return not reading([node for p in program.formula.predictors for node in p.coefficients], slot)
+    predictors = program.formula.predictors
+    parameters = [position for p in predictors for position in p.parameters]
+    return len(set(parameters)) == len(parameters) and not reading(
+        [n for p in predictors for n in p.coefficients], slot
+    )
 
 
 def _score(density: Density, theta: Array, given: Any, y: Array) -> Array:
@@ -111,6 +125,9 @@ class ByQuadrature(Fisher):
     def program(self) -> Program:
         return self.density.program
 
+    def padded(self, length: int) -> Fisher:
+        return ByQuadrature(self.density, tuple(c if len(c) == length else pad_rows(c, length) for c in self.given))
+
     def summed(self, theta: Array, weights: Array) -> Information:
         first = self.density.inputs([column[0] for column in self.given], 0.0)
         return across_special_values(self.program, first, theta, lambda theta: self._summed(theta, weights))
@@ -137,11 +154,9 @@ class ByQuadrature(Fisher):
             pulled = jnp.sum(second[:, :, :, None] * design[:, None], 2)
             return (jnp.tensordot(design, pulled, ((0, 1), (0, 1))), jnp.tensordot(mean, design, 2), failures), mass
 
-        length = 64
-        if density.kind is Finite:
-            length = 2048
-        if program.formula is None:
-            length = max(1, min(length, 2**9 // len(theta)))
+        length = 2048 if density.kind is Finite else 64
+        if not _has_fixed_design(program, density.slot):
+            length = max(1, min(length, 8 * length // len(theta)))
         weights = weights if self.given else jnp.sum(weights)[None]
         (matrix, drift, failures), mass = scan_rows(of_rows, self.given, weights, length)
         exact = jnp.zeros_like(matrix)
@@ -170,7 +185,7 @@ class BySampling(Fisher):
         return across_special_values(self.program, first, theta, lambda theta: self._summed(theta, weights))
 
     def _summed(self, theta: Array, weights: Array) -> Information:
-        weights = weights if self.given else jnp.sum(weights)[None]
+        weights = weights[: len(self.given[0])] if self.given else jnp.sum(weights)[None]
         n = len(weights)
         # A pair of draws for each row shows the error that is due to the response alone.
         pairs = -(-self.draws // (2 * n))

@@ -303,8 +303,11 @@ class Points(Law):
         return jax.tree.map(lambda column: column[np.arange(n) % self.n], self.data)
 
 
-def points(data: Any) -> Points:
-    """The rows of a data set, equally likely. Columns that are not numbers are left out."""
+def empirical(data: Any) -> Points:
+    """The law under which the rows of a data set are equally likely; of one row, a point mass.
+
+    Columns that are not numbers are left out.
+    """
     table = as_table(data)
     tree = (
         numeric_columns(table.tree) if isinstance(table.tree, dict) else jax.tree.map(lambda c: c.cells(), table.tree)

@@ -19,7 +19,7 @@ from .._numerics.quadrature import Integral, Integrand, expectation, nodes
 from .._numerics.staging import is_eager, staged
 from .density import Density, flat_parameters, make_density, placeholder, table_with_response
 from .fisher import drawn_table, needs_no_sampling
-from .law import Law, Points, Request, RowFunction, joined, points, present, with_integrand
+from .law import Law, Points, Request, RowFunction, empirical, joined, present, with_integrand
 from .program import Program, prepare
 from .sampler import Sampler, make_sampler, response_names
 from .sampling import draw_by_sampler, invert, make_table, quantiles, require_usable
@@ -306,7 +306,7 @@ def as_law(source: Any) -> Law:
         values = [value if isinstance(value, list | tuple) else [value] for value in source.values()]
         if any(isinstance(item, Law) for items in values for item in items[:64]):
             return _independent(source)
-    return points(source)
+    return empirical(source)
 
 
 def table_of(law: Law) -> Table:

@@ -1,7 +1,8 @@
 """Regressions in which every row's response is a shifted or rescaled copy of one law, so one table serves all."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ import numpy as np
 from jax import Array
 
 from .._numerics.domains import positive, real
-from .._numerics.graph import ROW, Graph, Node, upstream
+from .._numerics.graph import COMPARISONS, ROW, Graph, Node, upstream
 from .._numerics.inversion import QuantileTable, quantile_table
 from .._numerics.landmarks import Line, find_lines, reading, values_of
 from .._numerics.measure import MASS_TOLERANCE, Measure
 from .._numerics.quadrature import ACCURATE
 from .density import Density
 from .program import Program
+
+_MAX_CANDIDATES = 64
 
 
 class Pivot(NamedTuple):
@@ -27,58 +30,64 @@ class Pivot(NamedTuple):
     kernel: Node
     power: Node
     rescales: bool
+    sign_tests: dict[Node, Any]
 
 
-def _reads_row(node: Node, except_through: Node | None = None) -> bool:
-    reached = upstream([node], lambda n: () if n is except_through else n.args)
+def _reads_row(node: Node, except_through: Collection[Node]) -> bool:
+    reached = upstream([node], lambda n: () if n in except_through else n.args)
     return any(n.op == "input" and n.reads & ROW for n in reached)
 
 
-def _summands(graph: Graph, node: Node, factor: Node, whole: Node, moving: set[Node]) -> list[tuple[Node, Node]]:
-    """Pairs (factor, node) that add up to the part of `factor`·`node` that involves y. `whole` is not split."""
-    if node not in moving:
-        return []
-    if node is not whole and node.op == "add":
-        return [pair for arg in node.args for pair in _summands(graph, arg, factor, whole, moving)]
-    if node is not whole and node.op == "where" and _reads_row(node.args[0], whole):
-        # A guard for points outside the support. If it cuts off any mass, the rows will fail their check.
-        kept = [arg for arg in node.args[1:] if arg.op != "constant" or np.isfinite(arg.detail)]
-        if len(kept) == 1:
-            return _summands(graph, kept[0], factor, whole, moving)
-    if node is not whole and node.op == "mul":
-        for outer, inner in (node.args, node.args[::-1]):
-            if not outer.reads & ROW:
-                return _summands(graph, inner, graph.mul(factor, outer), whole, moving)
+def _sign_tests(graph: Graph, moving: set[Node]) -> dict[Node, Any]:
+    """Comparisons of y with 0, and their values for a positive y."""
+    tests = [n for n in moving if n.op in COMPARISONS and graph.zero in n.args and any(a.op == "input" for a in n.args)]
+    return {n: graph.apply(n.op, *(a if a is graph.zero else graph.one for a in n.args)).detail for n in tests}
+
+
+def _summands(graph: Graph, node: Node, factor: Node, moving: set[Node], known: Any) -> list[tuple[Node, Node]]:
+    """Pairs (factor, node) that add up to the part of `factor`·`node` that involves y."""
+    if node not in moving or node in known:
+        return [(factor, node)] * (node in moving)
+    if node.op == "add":
+        return [pair for arg in node.args for pair in _summands(graph, arg, factor, moving, known)]
+    if node.op == "where" and node.args[0] in known:
+        return _summands(graph, node.args[1 if known[node.args[0]] else 2], factor, moving, known)
+    for outer, inner in (node.args, node.args[::-1]) if node.op == "mul" else ():
+        if not outer.reads & ROW:
+            return _summands(graph, inner, graph.mul(factor, outer), moving, known)
     return [(factor, node)]
 
 
 @functools.lru_cache(maxsize=256)
 def find_pivot(program: Program, slot: int) -> Pivot | None:
     formula = program.formula
-    if formula is None or len(formula.graph) > 20_000:
+    if formula is None:
         return None
     graph, moving, lines = formula.graph, reading(formula.outputs, slot), find_lines(formula, slot)[0]
-    for node, line in list(lines.items())[:64]:
+    for node, line in list(lines.items())[:_MAX_CANDIDATES]:
         kernel, power, rescales = graph.zero, graph.zero, not line.logarithmic and line.offset is graph.zero
-        for factor, term in _summands(graph, formula.outputs[0], graph.one, node, moving):
+        is_positive = rescales or line.logarithmic
+        tests = _sign_tests(graph, moving) if is_positive else {}
+        known = tests | {node: None}
+        for factor, term in _summands(graph, formula.outputs[0], graph.one, moving, known):
             other = lines.get(term)
-            if not _reads_row(term, node):
+            if not _reads_row(term, known):
                 kernel = graph.add(kernel, graph.mul(factor, term))
-            elif other and other.logarithmic and (rescales or line.logarithmic) and not other.slope.reads & ROW:
+            elif is_positive and other and other.logarithmic and not other.slope.reads & ROW:
                 power = graph.add(power, graph.mul(factor, other.slope))
             else:
                 break
         else:
             jacobian_only = power.op == "constant" and power.detail == -1
             if kernel is not graph.zero and (not line.logarithmic or jacobian_only or not line.slope.reads & ROW):
-                return Pivot(node, line, kernel, power, rescales)
+                return Pivot(node, line, kernel, power, rescales, tests)
     return None
 
 
 def _pivot_logpdf(pivot: Pivot, density: Density, theta: Array, z: Array) -> Array:
     """The pivot's log-density, up to a constant."""
     inputs, line = (density.captured, ()), pivot.line
-    kernel, power = values_of([pivot.kernel, pivot.power], theta, inputs, {pivot.node: z})
+    kernel, power = values_of([pivot.kernel, pivot.power], theta, inputs, pivot.sign_tests | {pivot.node: z})
     if pivot.rescales:
         return kernel + power * jnp.log(z)
     if line.logarithmic and not line.slope.reads & ROW:

@@ -158,11 +158,13 @@ def _irregular(population: Population, start: Fit, init: Any, fixed: Any) -> Fou
     """The limit where the expected score cannot be solved: that of the nodes, sharpened where that is possible."""
     theta, program = np.asarray(start.flat), population.terms.program
     kinds = {switch.kind for switch in program.switches}
-    if Break.WALL in kinds or not program.maximises:
+    if Break.WALL in kinds:
         # An estimate that hangs on the remotest node follows the tail for ever.
         fewer, n = _fit_nodes(population, theta, init, fixed, 1e-7)
-        if abs(float(fewer.solution.value - start.solution.value)) > 1e-2 * n and program.maximises:
+        if not abs(float(fewer.solution.value - start.solution.value)) < 1e-2 * n:
             return Found(theta, Status.NO_MAXIMUM, _IMPOSSIBLE)
+        if not (start.ok or fewer.ok):
+            return Found(theta, start.status, start.message)
     elif Break.JUMP in kinds and not fixed:
         from scipy.optimize import minimize
 
@@ -198,7 +200,7 @@ def _solve(population: Population, theta: np.ndarray, init: Any, fixed: Any) -> 
     here, newton = population.mean(theta), _Newton(population, start)
     walled = any(switch.kind is Break.WALL for switch in program.switches)
     if not np.isfinite(here.score).all():
-        if walled and start.status == Status.NOT_REGULAR:
+        if walled and not start.se_ok:
             return _irregular(population, start, init, fixed)
         return Found(theta, Status.INACCURATE, _DIVERGES)
     spare = program.form == "moments" and program.equation_count > newton.moving.sum()
@@ -211,7 +213,8 @@ def _solve(population: Population, theta: np.ndarray, init: Any, fixed: Any) -> 
             again, _ = _fit_nodes(population, theta, start.params, fixed, 0.0)
             return Found(np.asarray(again.flat), Status.BAD_VARIANCE if again.ok else again.status, _MISSPECIFIED)
     if found is None:
-        return _irregular(population, start, init, fixed) if start.ok else Found(theta, start.status, start.message)
+        irregular = start.ok or walled
+        return _irregular(population, start, init, fixed) if irregular else Found(theta, start.status, start.message)
     return found._replace(status=Status.BOUNDARY, inverse=np.nan) if newton.at_bound.any() else found
 
 

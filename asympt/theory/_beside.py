@@ -1,0 +1,140 @@
+"""Asymptotic predictions next to the simulation that they predict."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from .._fitting.estimate import Estimate
+from .._fitting.fit import fit
+from .._montecarlo.simulate import simulate
+from .._montecarlo.study import Study
+from .._numerics.layout import ravel
+from .._numerics.report import Report
+from .._numerics.tails import critical_value
+from .._solving.law import Law, Points
+from .._solving.model import Model
+from .._solving.problems import Problem
+from ._bias import mle_bias
+from ._limit_result import Limit
+from ._limits import limit
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MEASURES = ("bias", "variance", "coverage", "power")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """`table` has a row for each sample size, estimator, parameter and measure, with the columns `predicted`,
+    `simulated`, `mcse`, their gap `z` in Monte Carlo errors, and the count of `failed` replicates.
+
+    `limits` holds each estimator's `Limit`, and `study` the simulation, whose estimates have the null subtracted.
+    """
+
+    table: "pd.DataFrame"
+    limits: dict[str, Limit]
+    study: Study
+
+    def summary(self) -> Report:
+        shown = self.table.assign(n=self.table["n"].map("{:,}".format), z=self.table["z"].map("{:.1f}".format))
+        notes = ["z is the gap in Monte Carlo errors. Where it is large, n is too small for the asymptotics."]
+        return Report(["Theory beside simulation"], list(shown.columns), shown.to_numpy().tolist(), notes)
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()
+
+
+def _from_null(problem: Problem, init: Any, null: np.ndarray, data: Any) -> Estimate:
+    found = fit(problem, data, init)
+    return Estimate(found.layout.unravel(found.flat - null), cov=found.cov, df=found.df, status=found.code)
+
+
+def _predictions(found: Limit, bias: np.ndarray, null: np.ndarray, n: int, level: float) -> dict[str, np.ndarray]:
+    spread = np.sqrt(np.diag(found.cov) / n)
+    reported = found.model_cov if found.problem.default_cov == "observed" else found.cov
+    half, below = critical_value(level, None) * np.sqrt(np.diag(reported) / n), np.vectorize(NormalDist().cdf)
+
+    def covers(distance: Any) -> np.ndarray:
+        return below((half - distance) / spread) - below((-half - distance) / spread)
+
+    return {"bias": bias / n, "variance": spread**2, "coverage": covers(0.0), "power": 1 - covers(found.flat - null)}
+
+
+def beside_simulation(
+    model: Model | Law,
+    theta: Any,
+    estimators: Mapping[str, Any],
+    sizes: Sequence[int],
+    *,
+    covariates: Any = None,
+    null: Mapping[str, Any] | None = None,
+    reps: int = 2000,
+    level: float = 0.95,
+    seed: int = 0,
+) -> Comparison:
+    """Predicted against simulated bias, variance, coverage and power, for data from `model` at `theta`.
+
+    `model` may be any law instead, and `theta` is then only the start of the fits. Each estimator is a problem, or
+    a pair of a problem and its start, fitted with its default covariance. Bias and coverage refer to the
+    estimator's own limit. The predicted bias is 0, but for the MLE of a smooth `model`, where it is `mle_bias`.
+    Power is that of the Wald test of each parameter against its value in `null`, by default 0.
+    """
+    import pandas as pd
+
+    law = model if isinstance(model, Law) else model.at(theta, covariates)
+    design = getattr(law, "covariates", None)
+    if isinstance(design, Points) and any(n % design.n for n in sizes):
+        raise ValueError(f"With a design of {design.n} rows, each of `sizes` must be a multiple of {design.n}.")
+    if isinstance(law, Points):
+        raise ValueError("A data set is not random. Give a model or a law to draw from.")
+    pairs = {name: given if isinstance(given, tuple) else (given, theta) for name, given in estimators.items()}
+    limits = {name: limit(problem, law, init) for name, (problem, init) in pairs.items()}
+    nulls, biases = ({name: np.zeros_like(found.flat) for name, found in limits.items()} for _ in range(2))
+    unused = set(null or ())
+    for name, found in limits.items():
+        for parameter, value in (null or {}).items():
+            with contextlib.suppress(ValueError):
+                positions, values = found.layout.select({parameter: value}, "null")
+                nulls[name][positions] = values
+                unused.discard(parameter)
+        program = found.require_influence().terms.program
+        if found.problem is model and found.se_ok and law.exact and not program.switches:
+            biases[name] = ravel(mle_bias(found.problem, theta, covariates=covariates))[0]
+    if unused:
+        raise ValueError(f"In `null`, no estimator has a parameter {sorted(unused)[0]!r} of that shape.")
+
+    study = simulate(
+        lambda key, n: law.sample(key, n),
+        {name: functools.partial(_from_null, *pair, nulls[name]) for name, pair in pairs.items()},
+        truth={name: jax.tree.map(np.asarray, f.layout.unravel(f.flat - nulls[name])) for name, f in limits.items()},
+        grid={"n": [int(n) for n in sizes]},
+        reps=reps,
+        level=level,
+        seed=seed,
+    )
+    records = []
+    for row in study.summary(["bias", "emp_se", "coverage", "power"]).to_dict("records"):
+        name, found = row["estimator"], limits[row["estimator"]]
+        predicted, j = (
+            _predictions(found, biases[name], nulls[name], row["n"], level),
+            found.names.index(row["parameter"]),
+        )
+        row |= {"variance": row["emp_se"] ** 2, "variance_mcse": 2 * row["emp_se"] * row["emp_se_mcse"]}
+        for measure in MEASURES:
+            value, error, expected = row[measure], row[f"{measure}_mcse"], float(predicted[measure][j])
+            # A share of exactly 0 or 1 has no error of its own.
+            unit = max(error, 1 / reps) if measure in ("coverage", "power") else error
+            numbers = expected, value, error, (value - expected) / unit if unit else np.nan, row["failed"]
+            records.append((row["n"], name, row["parameter"], measure, *numbers))
+    columns = ["n", "estimator", "parameter", "measure", "predicted", "simulated", "mcse", "z", "failed"]
+    return Comparison(pd.DataFrame(records, columns=columns), limits, study)

@@ -1,0 +1,149 @@
+"""Limits and bounds against closed forms, and against a study."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.special import gammaln
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+import asympt as ap
+from asympt import theory
+
+
+def _line(theta, y):
+    """Normal, Laplace or Cauchy by the value of `family`, so that their laws share compiled code."""
+    family, location, scale = theta
+    z = (y - location) / scale
+    tailed = jnp.where(family == 1, -jnp.abs(z) - np.log(2), -jnp.log(np.pi * (1 + z**2)))
+    return jnp.where(family == 0, norm.logpdf(z), tailed) - jnp.log(scale)
+
+
+def line(family, location=0.0, scale=1.0):
+    return ap.Model(_line, support=ap.real).at((["normal", "laplace", "cauchy"].index(family), location, scale))
+
+
+def _gamma(theta, y):
+    shape, rate = theta
+    return shape * jnp.log(rate) - gammaln(shape) + (shape - 1) * jnp.log(y) - rate * y
+
+
+GAMMA = ap.Model(_gamma, support=ap.positive, constraints=ap.positive)
+MEDIAN = ap.Criterion(lambda theta, y: -jnp.abs(y - theta))
+# The mean and the variance, which are also the score equations of the normal model.
+MOMENTS = ap.Equations(lambda theta, y: (y - theta[0], (y - theta[0]) ** 2 - theta[1]))
+
+
+def test_normal_fitted_to_an_exponential():
+    found = theory.limit(MOMENTS, GAMMA.at((1, 1)), (0.0, 3.0))
+    assert_allclose(found.params, (1, 1), rtol=1e-9)
+    assert_allclose(found.cov, [[1, 2], [2, 8]], rtol=1e-9)
+    assert_allclose(found.influence([0.0, 3.0]), [[-1, 0], [2, 3]], atol=1e-9)
+
+
+def test_gamma_information_and_efficiency():
+    best = theory.convolution_bound(GAMMA, (3, 2))
+    assert_allclose(best.meat, [[0.3949340668, -0.5], [-0.5, 0.75]], rtol=1e-9)
+    assert_allclose(theory.cramer_rao_bound(GAMMA, (3, 2), lambda t: t[0] / t[1], n=10), [[0.075]], rtol=1e-9)
+    moments = theory.limit(MOMENTS, GAMMA.at((3, 2)), (0.0, 3.0)).transform(lambda t: t[0] ** 2 / t[1])
+    assert_allclose([moments.cov[0, 0], best.cov[0, 0]], [24, 16.23357293], rtol=1e-8)
+    assert_allclose(theory.relative_efficiency(moments, best, "theta[0]"), 16.23357293 / 24, rtol=1e-8)
+    with pytest.raises(ValueError, match="different values"):
+        theory.relative_efficiency(moments, best, "theta[1]")
+    score = theory.efficient_score(GAMMA, (3, 2), "theta[0]")
+    assert_allclose(score.information, [[special.polygamma(1, 3) - 1 / 3]], rtol=1e-9)
+    assert_allclose(score(2.0), [np.log(4) - special.digamma(3) - 1 / 3], rtol=1e-9)
+
+
+EXPONENTIAL = ap.Model(lambda rate, y: jnp.log(rate) - rate * y, support=ap.positive, constraints=ap.positive)
+
+
+def test_exponential_fitted_to_a_gamma():
+    found = theory.limit(EXPONENTIAL, GAMMA.at((2, 1)), 1.0)
+    assert_allclose([found.params, found.cov[0, 0], found.model_cov[0, 0]], [1 / 2, 1 / 8, 1 / 4], rtol=1e-9)
+    assert_allclose([found.kl, *found.coverage()], [0.1159315157, 0.994425], rtol=1e-6)
+    assert not theory.is_b_robust(found)
+
+
+@pytest.mark.parametrize(
+    ("law", "centre", "variance"),
+    [
+        (lambda: line("normal"), 0, np.pi / 2),
+        (lambda: line("laplace", 3.0), 3, 1),
+        (lambda: line("cauchy", 1000.0, 0.01), 1000, 1e-4 * np.pi**2 / 4),
+        (lambda: 0.9 * line("normal") + 0.1 * line("normal", 50.0), stats.norm.ppf(5 / 9), None),
+    ],
+)
+def test_the_median_has_the_bread_of_its_kink(law, centre, variance):
+    found = theory.limit(MEDIAN, law(), 1.0)
+    assert_allclose(found.params, centre, atol=1e-9)
+    assert_allclose(found.cov, [[variance or 1 / (1.8 * stats.norm.pdf(centre)) ** 2]], rtol=1e-7)
+
+
+def test_robustness_and_efficiency_of_the_median():
+    at_normal = theory.limit(MEDIAN, line("normal"), 1.0)
+    assert_allclose(theory.gross_error_sensitivity(at_normal), np.sqrt(np.pi / 2), rtol=1e-7)
+    for family, efficiency in [("normal", 2 / np.pi), ("laplace", 2)]:
+        median, mean = theory.limit(MEDIAN, line(family), 1.0), theory.limit(MOMENTS, line(family), (1.0, 3.0))
+        assert_allclose(theory.relative_efficiency(median, mean, "theta[0]"), efficiency, rtol=1e-7)
+
+
+def test_what_has_no_normal_limit_is_reported():
+    with pytest.warns(ap.FitWarning, match="diverges"):
+        mean = theory.limit(MOMENTS, line("cauchy"), (1.0, 3.0))
+    assert not mean.ok and np.isnan(mean.flat).all() and np.isnan(mean.cov).all()
+    # The density jumps nowhere, but half of the mass is as good as a point.
+    with pytest.warns(ap.FitWarning, match="no derivative"):
+        median = theory.limit(MEDIAN, 0.5 * line("normal") + 0.5 * ap.theory.empirical([0.3]), 1.0)
+    assert median.ok and not median.se_ok
+    assert_allclose(median.params, 0.3, atol=1e-6)
+
+
+def test_huber_is_the_optimal_bounded_estimator_at_the_normal():
+    def huber(theta, y):
+        r = jnp.abs(y - theta)
+        return -jnp.where(r < 1.345, r**2 / 2, 1.345 * r - 1.345**2 / 2)
+
+    found = theory.limit(ap.Criterion(huber), line("normal"), 1.0)
+    bound = theory.gross_error_sensitivity(found)
+    assert_allclose([found.cov[0, 0], bound], [1.052631291, 1.637498565], rtol=1e-8)
+    optimal = theory.optimal_b_robust(ap.Model(lambda t, y: norm.logpdf(y, t), support=ap.real), 0.0, bound)
+    x = np.linspace(-3, 3, 9)
+    assert_allclose(ap.scores(optimal, 7.0, 7 + x), found.influence(x), atol=1e-7)
+
+
+def test_modes_of_a_population_criterion():
+    cauchy = ap.Criterion(lambda theta, y: -jnp.log1p((y - theta) ** 2))
+    curve = theory.criterion_curve(cauchy, theory.empirical([-3.0, 3.0]), np.linspace(-5, 5, 21))
+    assert_allclose(np.sort(curve.modes), [-np.sqrt(8), np.sqrt(8)], atol=1e-6)
+    assert_allclose(curve.values[10], -np.log(10))
+
+
+def test_predictions_hold_in_a_study():
+    """A Pareto tail index by maximum likelihood, and an exponential rate fitted to the same data by mistake."""
+    pareto = ap.Model(
+        lambda index, y: jnp.log(index) - (index + 1) * jnp.log1p(y),
+        support=ap.positive,
+        sample=lambda key, index: jnp.expm1(jax.random.exponential(key) / index),
+    )
+    estimators = {"right": pareto, "wrong": (EXPONENTIAL, 7.0)}
+    result = theory.beside_simulation(pareto, 8.0, estimators, [300], null={"theta": 7.5}, reps=4000)
+    table = result.table.set_index(["estimator", "measure"])
+    assert_allclose(table.loc["right", "predicted"][:3], [8 / 300, 64 / 300, 0.95], rtol=1e-7)
+    assert_allclose(table.loc[("wrong", "variance"), "predicted"], 49 * 4 / 3 / 300, rtol=1e-7)
+    assert table.loc[("wrong", "coverage"), "predicted"] < 0.92
+    # No bias of order 1/n is predicted for the wrong model.
+    assert np.all(np.abs(table["z"].drop([("wrong", "bias"), ("wrong", "power")])) < 4)
+
+
+def test_a_contaminated_median_in_a_study():
+    law, n = 0.8 * line("laplace") + 0.2 * line("normal", 4.0), 2001
+    found, rng = theory.limit(MEDIAN, law, 1.0), np.random.default_rng(0)
+    medians = np.median(
+        np.where(rng.random((2000, n)) < 0.8, rng.laplace(size=(2000, n)), rng.normal(4, 1, (2000, n))), 1
+    )
+    z = (medians - found.params) / np.sqrt(found.cov[0, 0] / n)
+    assert abs(z.mean()) < 4 / np.sqrt(2000)
+    assert abs(z.var() - 1) < 4 * np.sqrt(2 / 2000)
