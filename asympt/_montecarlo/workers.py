@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from .._numerics import tuning
-from .blas import one_blas_thread
+from .blas import BlasLimit
 from .engine import Engine
 
 T = TypeVar("T")
@@ -91,9 +91,7 @@ class Runner:
         self._backing_off(lambda run: None)
 
     def __call__(self, numbers: range) -> np.ndarray:
-        self.compile()
-        with one_blas_thread():
-            return self._backing_off(lambda run: run(numbers))
+        return self._backing_off(lambda run: run(numbers))
 
 
 class ThreadDevices:
@@ -128,15 +126,17 @@ def in_threads(
 
     If it is abandoned, it calls `cancel` and waits for the items that have begun.
     """
-    pool = ThreadPoolExecutor(workers)
+    pool, blas = ThreadPoolExecutor(workers), BlasLimit()
     pending: deque[Future[T]] = deque()
     try:
         for item in items:
+            blas.apply()
             pending.append(pool.submit(fn, item))
             while len(pending) >= (window() if window else 2 * workers + 1):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        cancel()
-        pool.shutdown(cancel_futures=True)
+        with blas:
+            cancel()
+            pool.shutdown(cancel_futures=True)

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from threadpoolctl import threadpool_info, threadpool_limits
+import scipy.linalg
+from threadpoolctl import threadpool_info
 
 import asympt as ap
 from asympt._montecarlo import backends, engine
@@ -67,11 +68,10 @@ def test_blas_keeps_to_one_thread_during_a_study(monkeypatch):
     monkeypatch.setattr(engine._Stage, "run", lambda *args: (seen.update(threads()), call(*args))[1])
     inverse = {"inverse": lambda y: jax.numpy.linalg.inv(y)[0, 0]}
     study = lambda: ap.simulate(lambda key: jax.random.uniform(key, (2, 2)), inverse, reps=1000)
+    scipy.linalg.inv(np.eye(2))
+    before = threads()
     study()
-    with threadpool_limits(2, "blas"):
-        study()
-        assert threads() == {2}
-    assert seen == {1}
+    assert seen == {1} and threads() == before
 
 
 def test_work_in_flight_is_bounded_and_compiled_once(monkeypatch):
