@@ -16,7 +16,7 @@ LAYERS = [
     {"_montecarlo"},
     {"_inference", "special", "random", "models", "theory", "decision", "bayes", "highdim"},
     {"plot"},
-    {"__init__"},
+    {"__init__", "_api"},
     {"_demo", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -52,6 +52,7 @@ def test_import_turns_on_float64_and_loads_nothing_heavy():
     code = """
 import sys, jax, asympt
 assert jax.numpy.zeros(1).dtype == "float64"
+assert "fit" in dir(asympt)
 heavy = {"pandas", "narwhals", "optax", "tqdm", "matplotlib", "joblib", "scipy.stats", "scipy.optimize"}
 print(*heavy & set(sys.modules))
 """
