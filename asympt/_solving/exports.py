@@ -1,5 +1,0 @@
-"""Top-level names from this layer."""
-
-from .law import Law
-
-__all__ = ["Law"]
