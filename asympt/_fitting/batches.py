@@ -41,13 +41,13 @@ _LAST_STEP = 1e-3
 class _Totals(NamedTuple):
     sums: Sums
     meat: Array
-    count: Array
+    n: Array
     mass: Array
     integration: tuple[Array, Array] | None
 
 
 @staged
-def _add_batch(totals: _Totals | None, objective: Objective, u: Array) -> _Totals:
+def _add_batch(totals: _Totals | None, objective: Objective, u: Any) -> _Totals:
     theta = objective.program.chart.natural(u)
     sums, errors = objective.passes()(theta), integration_errors(objective, theta)
     batch = _Totals(sums, objective.meat(theta), objective.count, objective.mass, errors)
@@ -55,7 +55,7 @@ def _add_batch(totals: _Totals | None, objective: Objective, u: Array) -> _Total
 
 
 @staged
-def _newton_step(task: Task, u: Array, totals: _Totals) -> tuple[Solution, Array]:
+def _newton_step(task: Task, u: Any, totals: _Totals) -> tuple[Solution, Array]:
     """The solution where the step lands, with the bread and meat of `u`, and the step's length in errors."""
     score, inverse, inflation = linearise(task, u, totals.sums, free_scale=False)
     step, inverse = inverse @ score, to_natural(task, u, inverse)
@@ -83,10 +83,10 @@ def _update(optimiser: ByIdentity[Any], task: Task, z: Array, state: Any) -> tup
 
 @staged
 def _report(task: Task, solution: Solution, totals: _Totals, covariance: Covariance) -> tuple[Array, Array]:
-    solution = with_integration_verdict(task.objective.program, solution, totals.integration, totals.count, totals.mass)
+    solution = with_integration_verdict(task.objective.program, solution, totals.integration, totals.n, totals.mass)
     # These covariances need only the solution and the number of observations, which one weighted row can carry.
     row = tuple(column[:1] for column in task.objective.columns)
-    counted = dataclasses.replace(task.objective, columns=row, weights=totals.count[None], sampling=False)
+    counted = dataclasses.replace(task.objective, columns=row, weights=totals.n[None], sampling=False)
     variance = covariance.estimate(task._replace(objective=counted), solution).checked()
     return variance.matrix, first_status((solution.status != Status.OK.value, solution.status), (True, variance.status))
 
@@ -104,7 +104,7 @@ class BatchFit(Estimate):
         program = setting.task.objective.program
         cov, status = _report(setting.task, solution, totals, covariance)
         super().__init__(program.layout.unravel(np.asarray(solution.theta)), cov=cov, status=status)
-        self.n = int(n) if (n := float(totals.count)).is_integer() else n
+        self.n = int(n) if (n := float(totals.n)).is_integer() else n
         self.loglik, self.passes = float(solution.value) if program.maximises else np.nan, passes
         self.shown, self.conventions = setting.labels, covariance.describe(np.nan)
 
@@ -148,7 +148,8 @@ def _objectives(setting: Setting, batches: Any) -> Iterator[tuple[Objective, int
 
 def _random_rows(objectives: Iterable[tuple[Objective, int]], size: int) -> Objective:
     """A simple random sample, so that the order of the rows does not matter. The seed is fixed."""
-    rng, kept, threshold = np.random.default_rng(0), [], 1.0
+    rng, threshold = np.random.default_rng(0), 1.0
+    kept: list[list[np.ndarray]] = []
 
     def trimmed() -> list[np.ndarray]:
         joined = [np.concatenate(parts) for parts in zip(*kept, strict=True)]
@@ -185,17 +186,18 @@ def _from_optimiser(task: Task, objectives: Iterable[tuple[Objective, int]], sol
 
 
 def _newton_passes(task: Task, read: Callable[[], Iterable[Any]], u: Any) -> tuple[Solution, _Totals, int]:
-    maximises, best, origin, merit, before = task.objective.program.maximises, None, task.start, -np.inf, 0.0
+    maximises, merit, before = task.objective.program.maximises, -np.inf, 0.0
+    origin: Any = np.asarray(task.start)
+    best: tuple[Solution, _Totals] | None = None
     for passes in range(1, _MAX_PASSES + 1):
-        totals = None
+        totals: Any = None
         for objective, _ in read():
             # Waiting for each batch keeps the reader from running ahead and filling the memory.
             totals = jax.block_until_ready(_add_batch(totals, objective, np.asarray(u)))
-        assert totals is not None
         if best is not None and not np.isclose(totals.mass, best[1].mass, rtol=1e-9, atol=0):
             raise ValueError("The batches gave other data on a second reading. They must be the same each time.")
         solution, distance = _newton_step(task, np.asarray(u), totals)
-        value = float(totals.sums.value) if maximises else -float(distance)  # type: ignore[arg-type]
+        value = float(totals.sums.value) if maximises else -float(distance)
         if not np.isfinite(value) or value < merit - 1e-11 * abs(merit):
             u = (u + origin) / 2
             continue
@@ -203,15 +205,15 @@ def _newton_passes(task: Task, read: Callable[[], Iterable[Any]], u: Any) -> tup
         # Only a bread that is the score's true slope makes the steps shrink quickly.
         if distance < _LAST_STEP and (distance < 0.05 * before or distance < 1e-7):
             inside = np.all(task.chart.inside(np.asarray(solution.point)))
-            return (solution if inside else solution._replace(status=np.int32(Status.NOT_CONVERGED))), totals, passes
+            return (solution if inside else solution._replace(status=jnp.int32(Status.NOT_CONVERGED))), totals, passes
         u, before = np.asarray(solution.point), float(distance)
         if not np.isfinite(u).all():
             break
         while not np.all(task.chart.inside(u)):
             u = np.where(np.abs(u - origin) <= EPS * np.abs(origin), origin, (u + origin) / 2)
-    solution, totals = best or (solution._replace(status=np.int32(Status.INVALID_START)), totals)
+    solution, totals = best or (solution._replace(status=jnp.int32(Status.INVALID_START)), totals)
     status = Status.NOT_CONVERGED if solution.status == Status.OK else int(solution.status)
-    return solution._replace(status=np.int32(status)), totals, passes
+    return solution._replace(status=jnp.int32(status)), totals, passes
 
 
 def fit_batches(

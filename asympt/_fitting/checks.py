@@ -60,12 +60,12 @@ class Checkup:
 
 
 @staged
-def _rows(objective: Objective, theta: Array) -> tuple[Array, Array]:
+def _rows(objective: Objective, theta: Any) -> tuple[Array, Array]:
     return objective.outputs(theta), objective.scores(theta)
 
 
 @staged
-def _passes(objective: Objective, points: Array) -> tuple[Array, Array, Array]:
+def _passes(objective: Objective, points: Any) -> tuple[Array, Array, Array]:
     """At each point: the value, the score, and the bread along the box's coordinates, as a fit computes them."""
     chart, passes = objective.program.chart, objective.passes()
 
@@ -77,7 +77,8 @@ def _passes(objective: Objective, points: Array) -> tuple[Array, Array, Array]:
     def light(u: Array) -> tuple[Array, Array]:
         return at(u)[:2]
 
-    return *lax.map(light, points), at(points[0])[2]
+    values, scores = lax.map(light, points)
+    return values, scores, at(points[0])[2]
 
 
 _bread = staged(lambda task, theta: sums_at(task, theta).bread)
@@ -111,11 +112,9 @@ def _values(setting: Setting, theta: Any, outputs: np.ndarray, scores: np.ndarra
     return Finding("values", True, f"The {role} and its scores are finite in every row.")
 
 
-def _disagrees(
-    claimed: np.ndarray, ahead: np.ndarray, behind: np.ndarray, steps: np.ndarray, size: Any, floor: Any
-) -> Any:
+def _disagrees(claimed: np.ndarray, moved: np.ndarray, steps: np.ndarray, size: Any, floor: Any) -> Any:
     """For each element, whether differences that agree among themselves all contradict the `claimed` derivative."""
-    slopes = (ahead - behind) / (2 * steps[:, None])
+    slopes = (moved[0] - moved[1]) / (2 * steps[:, None])
     error = np.abs(np.diff(slopes, axis=0)) + 10 * EPS * size / steps[:-1, None]
     scale = np.maximum(np.abs(slopes[:-1]), np.abs(claimed)) + floor
     trusted = error < 1e-5 * scale
@@ -139,8 +138,8 @@ def _wrong_derivatives(
     for i, j in enumerate(chosen):
         if gradient is not None:
             floor = np.linalg.norm(scores @ jacobian[:, j])
-            first += [j] * bool(_disagrees(gradient[j], *values[:, i], steps[i], magnitude, floor).any())
-        wrong = _disagrees(-bread[:, j], *totals[:, i], steps[i], np.abs(scores).sum(0), 0.1 * spread * units[j])
+            first += [j] * bool(_disagrees(gradient[j], values[:, i], steps[i], magnitude, floor).any())
+        wrong = _disagrees(-bread[:, j], totals[:, i], steps[i], np.abs(scores).sum(0), 0.1 * spread * units[j])
         second += [j] * bool(wrong.any() or not np.isfinite(bread[:, j]).all())
     return first, second
 
@@ -256,7 +255,7 @@ def _sampler(model: Model, setting: Setting, theta: Any, invertible: bool) -> Fi
 def _findings(problem: Problem, data: Any, theta: Any) -> Iterator[Finding]:
     setting = make_setting(problem, data, theta, None, None)
     objective = setting.task.objective
-    flat = np.asarray(setting.task.chart.natural(setting.task.start))
+    flat: Any = np.asarray(setting.task.chart.natural(setting.task.start))
     theta = objective.program.layout.unravel(flat)
     count = objective.length if problem.whole_sample else setting.table.n
     outputs, scores = (np.asarray(part)[:count] for part in _rows(objective, flat))

@@ -65,7 +65,7 @@ def multistart(
     """
     table = as_table(data)
     inits = table.given_to(inits) if callable(inits) else inits
-    if not (isinstance(inits, list | tuple | range) or getattr(inits, "ndim", 0)) or not len(inits):
+    if not (isinstance(inits, list | tuple | range) or getattr(inits, "shape", ()) != ()) or not len(inits):
         raise TypeError(f"`inits` must be a list of starts, or an array with one in each row, not {inits!r}.")
     inits = list(inits if is_traced(inits) or not hasattr(inits, "ndim") else np.asarray(inits))
     setting = make_setting(problem, table, inits[0], weights, fixed)

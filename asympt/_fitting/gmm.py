@@ -39,7 +39,7 @@ class _State(NamedTuple):
     # The solution at which the weights of `outcome` were estimated.
     before: Solution
     lags: Array | None
-    count: Array
+    done: Array
     running: Array
 
 
@@ -75,12 +75,12 @@ class Gmm(Method):
         limit = self.steps if isinstance(self.steps, int) else _MAX_ITERATIONS if iterated else 2
 
         def step(state: _State) -> _State:
-            before, opening, lags = state.outcome.solution, state.count == 0, state.lags
+            before, opening, lags = state.outcome.solution, state.done == 0, state.lags
             whitener, regular = first, usable
             if limit > 1:
                 # A bandwidth that kept moving could make the iteration cycle.
                 chosen = automatic_lags(task.objective, before.theta, covariance, self.centred)
-                lags = lanes.choose(state.count <= 1, chosen, lags)
+                lags = lanes.choose(state.done <= 1, chosen, lags)
                 later = self._whitener(task, before.point, with_lags(covariance, lags))
                 whitener, regular = lanes.choose(opening, (first, usable), later)
             # A start on a bound would have no room to leave it.
@@ -89,7 +89,7 @@ class Gmm(Method):
             solution = outcome.solution
             noise = _SETTLED * jnp.sqrt(jnp.abs(diagonal(solution.sandwich))) + 8 * EPS * jnp.abs(solution.theta)
             settled = iterated & ~opening & jnp.all(jnp.abs(solution.theta - before.theta) <= noise)
-            last = state.count + 1 >= limit
+            last = state.done + 1 >= limit
             status = first_status(
                 ((solution.status == Status.INVALID_DATA.value), solution.status),
                 (~regular & (solution.status != Status.INVALID_START.value), Status.SINGULAR_MOMENTS),
@@ -97,7 +97,7 @@ class Gmm(Method):
                 (True, solution.status),
             )
             outcome = outcome._replace(solution=solution._replace(status=status), whitener=whitener)
-            return _State(outcome, before, lags, state.count + 1, estimate_is_valid(status) & ~settled & ~last)
+            return _State(outcome, before, lags, state.done + 1, estimate_is_valid(status) & ~settled & ~last)
 
         blank = blank_solution(task)
         lags = automatic_lags(task.objective, blank.theta, covariance, self.centred)
@@ -217,7 +217,7 @@ class Gmm(Method):
         return self.search.explain(fit)
 
 
-def _with_derivative_of(fn: Callable[..., Array], value: Array, args: tuple[Any, ...]) -> Array:
+def _with_derivative_of(fn: Callable[..., Array], value: Any, args: tuple[Any, ...]) -> Array:
     """`value`, which is known to equal `fn(*args)`. Only its derivative is computed from `fn`."""
 
     @jax.custom_jvp
@@ -231,18 +231,23 @@ def _with_derivative_of(fn: Callable[..., Array], value: Array, args: tuple[Any,
     return known(value, args)
 
 
+def _traced_root(matrix: Array) -> Array:
+    scaled, scale = unit_diagonal(matrix)
+    bends, vectors = jnp.linalg.eigh(lax.stop_gradient(scaled))
+    # Weights of zero leave moments out of the first step, and have no Cholesky factor, which alone has a derivative.
+    spectral = jnp.sqrt(jnp.where(bends < -1e-10, np.nan, jnp.maximum(bends, 0.0)))[:, None] * vectors.T
+    definite = bends[0] > 1e-12
+    root = jnp.linalg.cholesky(jnp.where(definite, scaled, np.eye(len(matrix)))).T
+    return jnp.where(definite, root, spectral) * scale[None, :]
+
+
 def _first_whitener(weight: Any, count: int) -> Any:
     xp: Any = jnp if is_traced(weight) else np
     matrix = xp.asarray(weight, dtype=float)
     if matrix.shape != (count, count):
         raise ValueError(f"`weight` has shape {matrix.shape}, but there are {count} moments.")
     if is_traced(matrix):
-        scaled, scale = unit_diagonal(matrix)
-        bends, vectors = lax.stop_gradient(jnp.linalg.eigh(scaled))
-        root = jnp.linalg.cholesky(scaled).T
-        # Weights of zero leave moments out of the first step, and have no Cholesky factor.
-        spectral = jnp.sqrt(jnp.where(bends < -1e-10, np.nan, jnp.maximum(bends, 0.0)))[:, None] * vectors.T
-        return jnp.where(jnp.all(jnp.isfinite(root)), root, spectral) * scale[None, :]
+        return _traced_root(matrix)
     if not np.isfinite(matrix).all():
         raise ValueError("`weight` has NaN or infinite values.")
     scale = np.sqrt(np.where(np.diag(matrix) == 0, 1.0, np.abs(np.diag(matrix))))

@@ -78,7 +78,10 @@ class Grouped(Data):
         if MASK in table.tree:
             raise ValueError(f"`Grouped` adds a column {MASK!r}, but the data have one already. Rename it.")
         ids = table.beside(by, "group ids").cells(labels=True)
-        codes, valid = label_codes(ids), True
+        codes = label_codes(ids)
+        order: Any
+        sizes: Any
+        valid: Any = True
         if is_traced(codes):
             if shape is None:
                 raise TypeError(

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .._covariance.base import Covariance, Variance
@@ -99,5 +98,5 @@ def blank_solution(task: Task) -> Solution:
     program = task.objective.program
     size = program.layout.size
     inverse, variance = jnp.zeros((size, program.equation_count)), jnp.zeros((size, size))
-    blank = interior_solution(task, jnp.asarray(task.start), jnp.zeros(()), inverse, variance, np.int32(Status.OK))
+    blank = interior_solution(task, jnp.asarray(task.start), jnp.zeros(()), inverse, variance, jnp.int32(Status.OK))
     return jax.tree.map(jnp.asarray, blank)

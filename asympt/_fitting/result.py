@@ -60,8 +60,9 @@ def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance)
     cov, se = valid_errors(variance.matrix, code)
     blocks = task.objective.program.layout.blocks
     arrays, errors = (tuple(v[place].reshape(shape) for _, shape, place in blocks) for v in (solution.theta, se))
+    detail = jnp.asarray(variance.detail)
     verdicts = code, estimate_is_valid(code), code == Status.OK.value
-    return Numbers(outcome, arrays, errors, se, cov, variance.df, variance.detail, *verdicts, task.objective.count)
+    return Numbers(outcome, arrays, errors, se, cov, variance.df, detail, *verdicts, task.objective.count)
 
 
 _finish, _shares_terms = staged(finish), staged(shares_terms)
@@ -165,7 +166,7 @@ class Fit(WaldEstimate):
     def message(self) -> str:
         """The status in words, with the parameters that it is about."""
         chart, blame = self.setting.task.chart, np.asarray(self.solution.blame)
-        blamed = [p for c in np.flatnonzero(blame > 0.05 * blame.max()) for p in chart.natural_positions(c)]
+        blamed = [p for c in np.flatnonzero(blame > 0.05 * blame.max()) for p in chart.natural_positions(int(c))]
         names = [self.labels[p] for p in dict.fromkeys(blamed)]
         listed = ", ".join(names[:8]) + ", …" * (len(names) > 8)
         if self.status == Status.BAD_VARIANCE and self._has_shared_terms:
@@ -184,7 +185,7 @@ class Fit(WaldEstimate):
         covariance = setting.covariance(cov)
         method = method.reported_with(before, covariance)
         numbers = _finish(method, setting.task, self.numbers.outcome, covariance)
-        return warned(Fit(self.layout, numbers, Kept((setting, method, covariance))))
+        return _assembled(numbers, setting, method, covariance)
 
     def j_test(self) -> JTest:
         """Hansen's test that all of the moments have mean zero: n·ḡᵀS⁻¹ḡ, with m − k degrees of freedom."""
@@ -254,7 +255,9 @@ class Fit(WaldEstimate):
             notes.append("sandwich se: HC0, observed bread; it holds if the model is wrong.")
         if setting.task.free is not None:
             held = [
-                p for c in np.flatnonzero(~np.asarray(setting.task.free)) for p in program.chart.natural_positions(c)
+                p
+                for c in np.flatnonzero(~np.asarray(setting.task.free))
+                for p in program.chart.natural_positions(int(c))
             ]
             notes.append(f"Fixed: {', '.join(self.labels[p] for p in dict.fromkeys(held))}.")
         verdict = [] if self.se_ok else [f"{self.status.name}: {self.message}"]
@@ -269,10 +272,16 @@ def warned(fit: T) -> T:
     return fit
 
 
+def _assembled(numbers: Numbers, setting: Setting, method: Method, covariance: Covariance) -> Fit:
+    # Type checkers take the base class's abstract variables for fields.
+    fields: Any = setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))
+    return warned(Fit(*fields))
+
+
 def make_fit(method: Method, setting: Setting, cov: Any) -> Fit:
     """Runs `method`. Outside transformations a bad start raises, and any other failure warns."""
     covariance = setting.covariance(cov)
     numbers = _run(method, setting.task, covariance)
     if is_eager() and np.asarray(numbers.code) == Status.INVALID_START:
         raise ValueError(setting.explain_bad_start())
-    return warned(Fit(setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))))
+    return _assembled(numbers, setting, method, covariance)

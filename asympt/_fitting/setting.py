@@ -138,7 +138,8 @@ def make_setting(problem: Problem, data: Any, init: Any, weights: Any, fixed: Ma
             problem.check_frequencies()
     theta, layout = ravel(table.given_to(init) if is_start_function(init) else init)
     objective = make_objective(problem, layout, table, weights)
-    program, free = objective.program, None
+    program = objective.program
+    free: Any = None
     if fixed is not None and not isinstance(fixed, Mapping):
         raise TypeError(f"`fixed` must be a dict from parameter names to values, not {fixed!r}.")
     if fixed:

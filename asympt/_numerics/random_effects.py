@@ -27,7 +27,7 @@ def _which_hermite_rule(shifted: Array) -> Array:
 
 
 def _is_marker(eqn: Any) -> bool:
-    return bool(eqn.params.get("name") == _which_hermite_rule.__name__)
+    return bool(eqn.params.get("name") == "_which_hermite_rule")
 
 
 def has_integral(jaxpr: Any) -> bool:
@@ -66,7 +66,7 @@ class _Search(NamedTuple):
     value: Array
     inverse: Array
     move: Array
-    count: Array
+    trials: Array
     running: Array
 
 
@@ -85,13 +85,13 @@ def _peak(h: Callable[[Array], Array], size: int) -> tuple[Array, Array]:
         gain = jnp.sum(step * slope)
         step = step / jnp.maximum(1.0, jnp.max(jnp.abs(step) / (2 + jnp.abs(z))))
         accepted = jnp.isfinite(value + gain) & (value >= state.value - 1e-10 * jnp.abs(value))
-        moved = _Search(z, value, inverse, step, state.count + 1, gain > 1e-12)
-        shorter = state._replace(move=state.move / 4, count=state.count + 1, running=state.count > 0)
+        moved = _Search(z, value, inverse, step, state.trials + 1, gain > 1e-12)
+        shorter = state._replace(move=state.move / 4, trials=state.trials + 1, running=state.trials > 0)
         return lanes.choose(accepted, moved, shorter)
 
     zeros = jnp.zeros(size)
     start = _Search(zeros, jnp.array(-np.inf, float), jnp.eye(size), zeros, jnp.array(0), jnp.array(True))
-    end = lax.while_loop(lambda state: state.running & (state.count < 100), advance, start)
+    end = lax.while_loop(lambda state: state.running & (state.trials < 100), advance, start)
     return end.z, end.inverse
 
 

@@ -61,6 +61,6 @@ def case_weighted_objective(problem: Problem, layout: Layout, table: Table, weig
         )
     read = zip(program.read(widened), program.trace.reads, strict=True)
     # Copies, so that later changes to the user's arrays cannot reach the fit.
-    own = lambda values: values if values is None or is_traced(values) else np.array(values)
+    own: Callable[[Any], Any] = lambda values: values if values is None or is_traced(values) else np.array(values)
     columns = tuple(own(values) for values, (position, _) in read if position < len(table.columns))
     return CaseWeighted(program, captured, columns, own(weights), sampling)

@@ -36,7 +36,7 @@ def _covariates(model: Model, functions: Callable[..., Any], theta: Any, row: An
     leaves, treedef = jax.tree.flatten(row)
     used = close(all_that_reads, theta, row).used[-len(leaves) :]
     kept = [leaf if read else np.zeros(leaf.shape, leaf.dtype) for leaf, read in zip(leaves, used, strict=True)]
-    return treedef.unflatten([leaf[None] for leaf in kept])
+    return jax.tree.unflatten(treedef, [leaf[None] for leaf in kept])
 
 
 def _moment_gaps(model: Model, functions: Callable[..., Any], theta: Any, row: Any) -> Array:
