@@ -57,6 +57,11 @@ class Experiment:
                 "The generator does not use its key, so every replicate would be the same. Draw with jax.random or "
                 "ap.random: NumPy's random numbers are drawn only once, when the study is compiled."
             )
+        if not all(program.generator.is_repeatable for program in self.programs):
+            raise ValueError(
+                "The generator gives different data for the same key, as it does if it draws from NumPy. Such numbers "
+                "would be the same in every replicate. Draw them from the key, or outside if they are a fixed design."
+            )
         known, self.schemes = Truth(truth), []
         for i, cell in enumerate(cells):
             shapes = {name: self._shape(i, name) for name in estimators}

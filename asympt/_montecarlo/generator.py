@@ -92,13 +92,29 @@ def unpacked(tree: Any) -> Any:
     return jax.tree.map(rebuilt, tree, is_leaf=lambda node: isinstance(node, _Opened))
 
 
+def _constants(closed: Any, kept: Kept[Any]) -> Iterator[Any]:
+    """The numbers that tracing has fixed."""
+    literals = [v.val for eqn in closed.jaxpr.eqns for v in eqn.invars if isinstance(v, Literal)]
+    for value in [*closed.consts, *literals, *jax.tree.leaves(kept.value)]:
+        numeric = hasattr(value, "__array__") and getattr(getattr(value, "dtype", None), "kind", "O") in "fiub"
+        if numeric or isinstance(value, int | float):
+            yield value
+
+
 class Generator:
     """`generate(key, *values)` as it stood when the study began. What it returns untraced is never copied."""
 
     def __init__(self, generate: Callable[..., Any], values: Sequence[np.ndarray]) -> None:
         key = jax.eval_shape(replicate_key, np.zeros(2, np.uint32), np.uint32(0))
-        self._closed, kept = jax.make_jaxpr(lambda *args: Kept(_opened(generate(*args))), return_shape=True)(
-            key, *values
+        (self._closed, kept), again = (
+            jax.make_jaxpr(lambda *args: Kept(_opened(generate(*args))), return_shape=True)(key, *values)
+            for _ in range(2)
+        )
+        first, second = list(_constants(self._closed, kept)), list(_constants(*again))
+        # A cache that the first trace has filled may change the program, and then there is nothing to compare.
+        comparable = list(map(np.shape, first)) == list(map(np.shape, second))
+        self.is_repeatable = not comparable or all(
+            a is b or np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True)
         )
         self._treedef: Any = jax.tree.structure(kept)
         jaxpr = self._closed.jaxpr

@@ -1,6 +1,7 @@
 """The compiled part of a study: one program for all the cells that differ only in traced values."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,6 @@ _TRACING_ERRORS = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
 )
 
 
@@ -31,12 +31,21 @@ def _explained(what: str, cell: Cell, remedy: str) -> Iterator[None]:
         remedy += f" The values of {list(cell.traced)} are traced; name any that sets a shape or an `if` in `static`."
     try:
         yield
-    except _TRACING_ERRORS as error:
-        raise TypeError(
-            f"{what} cannot be compiled: it hands a traced value to NumPy, SciPy, `if`, `float` or a boolean "
-            f"index. {remedy}"
-        ) from error
     except Exception as error:
+        if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+            raise TypeError(
+                f"{what} cannot be compiled: a boolean index gives an array of unknown length. Keep the length, with "
+                "jnp.where or an argument such as jnp.mean(y, where=y > 0)."
+            ) from error
+        if cell.traced and str(error).startswith("Shapes must be"):
+            raise TypeError(
+                f"{what} uses a traced value as a size. The factors {list(cell.traced)} are traced, as floats are by "
+                "default: give sizes as ints (100, not 1e2), and name any other that sets a shape in `static`."
+            ) from error
+        if isinstance(error, _TRACING_ERRORS):
+            raise TypeError(
+                f"{what} cannot be compiled: it hands a traced value to NumPy, SciPy, `if` or `float`. {remedy}"
+            ) from error
         error.add_note(f"{what} raised this while it was traced{in_cell(cell.shown)}. {remedy}")
         raise
 
@@ -55,7 +64,15 @@ class Program:
 
         def generate_at(key: Array, *values: Array) -> Any:
             given = offered(values)
-            return generate(key, **{name: given[name] for name in names_wanted(generate, given, "The generator")})
+            try:
+                return generate(key, **{name: given[name] for name in names_wanted(generate, given, "The generator")})
+            except (TypeError, ValueError) as error:
+                if (first := next(iter(inspect.signature(generate).parameters), None)) in given:
+                    raise TypeError(
+                        f"The generator's first argument receives the random key, but it is the factor {first!r}. "
+                        f"Write it as generate(key, {first})."
+                    ) from error
+                raise
 
         def replicate(number: Array, roots: Array, *values: Array) -> Array:
             kept, data_status = self.generator.draw(roots[0], number, values)

@@ -147,7 +147,7 @@ def test_truth_is_matched_by_name(truth, expected):
         ({"grid": [{"n": 8}, {"mu": 1.0}]}, ValueError, "same factors"),
         ({"grid": {"n": [8], "mu": [0.0], "N": [0.5]}}, ValueError, "factor 'N'"),
         ({"grid": dict.fromkeys("abcdefghij", range(10))}, ValueError, "10,000,000,000 cells"),
-        ({"grid": {"n": [8.5]}}, TypeError, "`static`"),
+        ({"grid": {"n": [8.5]}}, TypeError, "give sizes as ints"),
         ({"reps": 0}, ValueError, "between 1"),
         ({"reps": 2.5}, TypeError, "whole number"),
         ({"seed": 0.5}, TypeError, "`seed`"),
@@ -171,6 +171,19 @@ def test_mistakes_in_functions_are_named():
         ap.simulate(lambda key: np.random.default_rng(0).normal(size=5), {"mean": jnp.mean}, reps=5)
     with pytest.raises(TypeError, match="generator needs the argument 'n'"):
         ap.simulate(lambda key, n: normal(key, n), {"mean": jnp.mean}, reps=5)
+    with pytest.raises(TypeError, match="first argument receives the random key"):
+        ap.simulate(lambda n: jnp.zeros(n), {"mean": jnp.mean}, grid={"n": [5]}, reps=5)
+    with pytest.raises(TypeError, match="where=y > 0"):
+        ap.simulate(normal, {"positive": lambda y: y[y > 0].mean()}, reps=5)
+    rng = np.random.default_rng(0)
+    for half_ported in [
+        lambda key: normal(key) + rng.normal(size=8),
+        lambda key: normal(key) + rng.normal(),
+        lambda key: normal(key, mu=rng.normal(size=8))[0] * jnp.ones(2),
+        lambda key: (normal(key), rng.normal(size=8)),
+    ]:
+        with pytest.raises(ValueError, match="different data for the same key"):
+            ap.simulate(half_ported, {"first": lambda data: data[0]}, reps=5)
     with pytest.raises(TypeError, match="must be a dict"):
         ap.simulate(normal, jnp.mean, reps=5)
 
