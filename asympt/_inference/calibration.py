@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._fitting.result import Fit
 from .._numerics.staging import is_eager, staged
@@ -30,7 +30,7 @@ class BootstrapTest(Test):
 
 @staged
 def _null_estimate(subject: Subject, restriction: Restriction) -> tuple[Array, Array]:
-    stop, reason = restricted_fit(path_from(*lax.stop_gradient((subject, restriction))))
+    stop, reason = restricted_fit(path_from(subject, restriction))
     # Parameters that the null leaves without effect do not change what is drawn.
     return subject.task.chart.natural(stop.u), jnp.where(reason == Fault.UNIDENTIFIED.value, Status.OK.value, reason)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from .._fitting.estimate import WaldEstimate
 from .._fitting.result import Fit
@@ -17,7 +17,7 @@ from .path import Path, independent, path_from, restricted_fit
 from .references import chi2_tail, weighted_chi2_tail
 from .restriction import Restriction, as_restriction
 from .result import Fault, Test, announced, check_alternative, make_test, sided_tail
-from .subject import Subject, as_subject, edge_count, local_at, local_at_estimate, over_batches
+from .subject import Subject, as_subject, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
 
 
 def _boundary(path: Path, u: Array) -> tuple[Array, Array]:
@@ -94,8 +94,8 @@ def _boundary_wald(subject: Subject, restriction: Restriction, alternative: str)
 
 @staged
 def _score(subject: Subject, restriction: Restriction, alternative: str) -> Test:
-    subject = lax.stop_gradient(subject)
-    path = path_from(subject, lax.stop_gradient(restriction))
+    refuse_derivatives(subject, restriction)
+    path = path_from(subject, restriction)
     stop, reason = restricted_fit(path)
     local = local_at(subject, restriction, stop.u, stop.at_bound, path.metric)
     reason = first_status(
@@ -119,9 +119,10 @@ def ratio_weights(variance: Array, model_variance: Array) -> Array:
 
 @staged
 def _likelihood_ratio(subject: Subject, restriction: Restriction, alternative: str) -> Test:
-    subject = lax.stop_gradient(subject).at_optimum()
+    refuse_derivatives(subject, restriction)
+    subject = subject.at_optimum()
     path, count, most = (
-        path_from(subject, lax.stop_gradient(restriction)),
+        path_from(subject, restriction),
         restriction.count,
         restriction.most_on_bounds,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._fitting.result import Fit
 from .._numerics.linalg import positive_inverse, sandwich
@@ -20,7 +20,7 @@ from .path import Path, Stop, path_from, restricted_fit
 from .replication import map_in_blocks
 from .restriction import Restriction, as_quantities
 from .result import Fault, announce
-from .subject import Subject, as_subject, edge_count, local_at, local_at_estimate, over_batches
+from .subject import Subject, as_subject, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
 
 _MAX_POINTS = 10_000
 
@@ -35,6 +35,7 @@ class _Profile(NamedTuple):
 
 
 def _profile(subject: Subject, restriction: Restriction) -> _Profile:
+    refuse_derivatives(subject, restriction)
     path, robust = path_from(subject, restriction), subject.adjusted
     local = local_at_estimate(subject, restriction, path.metric, robust)
     precision, definite = positive_inverse(local.variance)
@@ -87,7 +88,6 @@ def _critical_root(level: Any, critical: Any, edges: Array) -> Array:
 
 @staged
 def _profile_interval(subject: Subject, restriction: Restriction, level: Any, critical: Any) -> Any:
-    subject, restriction = lax.stop_gradient((subject, restriction))
     subject = subject.at_optimum()
     profile = _profile(subject, restriction)
     directions = np.array([[-1.0], [1.0]]) * jnp.sqrt(profile.variance)
@@ -124,7 +124,6 @@ def profile_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Arr
 
 @staged
 def _score_interval(subject: Subject, restriction: Restriction, critical: Any) -> Any:
-    subject, restriction = lax.stop_gradient((subject, restriction))
     subject = subject.at_optimum()
     profile = _profile(dataclasses.replace(subject, maybe_irregular=False), restriction)
 
@@ -168,7 +167,6 @@ class ProfileCurve(eqx.Module):
 
 @staged
 def _curve(subject: Subject, restriction: Restriction, values: Array, level: Any, critical: Any) -> Any:
-    subject, restriction = lax.stop_gradient((subject, restriction))
     subject = subject.at_optimum()
     profile = _profile(subject, restriction)
 
@@ -236,7 +234,6 @@ class ProfileContour(eqx.Module):
 
 @staged
 def _contour(subject: Subject, restriction: Restriction, level: Any, points: int) -> Any:
-    subject, restriction = lax.stop_gradient((subject, restriction))
     subject = dataclasses.replace(subject.at_optimum(), maybe_irregular=False)
     profile, angles, df = _profile(subject, restriction), 2 * np.pi * np.arange(points) / points, subject.df
     directions = np.column_stack([np.cos(angles), np.sin(angles)]) @ jnp.linalg.cholesky(profile.variance).T

@@ -140,7 +140,10 @@ def as_restriction(fit: WaldEstimate, task: Task | None, null: Any) -> Restricti
     if callable(null):
         return _from_function(fit, task, null, "null")
     if not isinstance(null, Mapping):
-        raise TypeError(f"`null` must be a dict such as {{'beta[1]': 0}} or a function of theta, not {null!r}.")
+        raise TypeError(
+            f"`null` must be a dict such as {{'beta[1]': 0}} or a function of theta, not a {type(null).__name__}. "
+            "The restricted fit is done for you."
+        )
     positions, values = select(fit, null, "null")
     if not len(positions):
         raise ValueError("`null` restricts nothing.")

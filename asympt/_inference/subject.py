@@ -128,6 +128,21 @@ def _unpack(fit: Fit) -> Subject:
     return Subject(task, fit.solution, method, fit.covariance, *numbers, maybe_on_bound, maybe_irregular)
 
 
+@jax.custom_jvp
+def _constant(x: Array) -> Array:
+    return x
+
+
+@_constant.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise TypeError("A result of restricted fits cannot be differentiated. Use jax.lax.stop_gradient on the fit.")
+
+
+def refuse_derivatives(subject: Subject, restriction: Restriction) -> None:
+    """Raises under `grad`, where the searches would otherwise give a derivative of 0 or a partial one."""
+    jax.tree.map(_constant, (subject.solution.theta, restriction.target, restriction.captured))
+
+
 def in_box(task: Task, u: Array, matrix: Array) -> Array:
     """A variance of θ as that of the box's coordinates."""
     if task.chart.is_identity:

@@ -1,6 +1,7 @@
 """The three tests and their intervals, against closed forms and statsmodels."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -79,6 +80,12 @@ def test_a_curved_null_is_at_its_euclidean_distance():
         assert_allclose([result.statistic, result.pvalue], [z, stats.norm.sf(z)], rtol=1e-7)
 
 
+def test_a_restricted_fit_refuses_a_derivative():
+    fit = means_fit([1.0, 2.0])
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda value: ap.lr_test(fit, {"theta[0]": value}).statistic)(0.0)
+
+
 def test_p_values_are_accurate_far_into_the_tail():
     result = ap.wald_test(means_fit([8.0, 8.0]), {"theta": 0})
     assert_allclose(result.pvalue, np.exp(-640), rtol=1e-9)
@@ -153,7 +160,7 @@ def test_a_fit_that_is_not_ok_gives_no_p_value():
     [
         (ap.wald_test, lambda mu: (mu[0] - mu[1], 2 * mu[0] - 2 * mu[1]), {}, "redundant or contradictory"),
         (ap.wald_test, lambda mu: (mu[0], mu[1], mu[0] - 1), {}, "redundant or contradictory"),
-        (ap.lr_test, lambda mu: mu @ mu + 4, {}, "No parameters"),
+        (ap.score_test, lambda mu: mu @ mu + 4, {}, "No parameters"),
         (ap.lr_test, {"theta[2]": 0}, {}, "no parameter"),
         (ap.lr_test, {}, {}, "restricts nothing"),
         (ap.score_test, {"theta[0]": np.nan}, {}, "not a finite number"),
