@@ -43,6 +43,9 @@ def local_risk(risks: LocalRisk | Mapping[str, LocalRisk], *, ax: "Axes | None" 
         _curve(ax, index, label, found.h, found.risk, found.error)
     for index, bound in enumerate({float(f"{found.bound:.9g}") for _, found in pairs if np.isfinite(found.bound)}):
         ax.axhline(bound, label=None if index else "local minimax bound", **style.REFERENCE)
+    # Room for the legend above the peaks.
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, high + 0.07 * (len(pairs) + 1) * (high - low))
     return style.finish(ax, "h", "local risk")
 
 

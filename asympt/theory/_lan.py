@@ -60,7 +60,7 @@ def _log_ratios(objective: Objective, theta: Array, points: Array) -> Array:
 
 
 @staged
-def _pieces(objective: Objective, theta: Array, points: Array) -> tuple[Array, Array, Array]:
+def _pieces(objective: Objective, theta: Array, points: Any) -> tuple[Array, Array, Array]:
     """The log-likelihood ratios, the total score, and the sum of the terms' squared scores."""
     return _log_ratios(objective, theta, points), objective.score(theta), objective.gram(objective.scores(theta))
 

@@ -10,6 +10,7 @@ from .._numerics.arguments import parameter_grid, whole_number
 from .._numerics.chart import Chart
 from .._numerics.fingerprint import Cache
 from .._numerics.layout import Layout, ravel
+from .._numerics.staging import is_traced
 from .._solving.model import Model
 from .._solving.model_law import ModelLaw
 from ._efficiency import own_law
@@ -61,7 +62,7 @@ def shifts(layout: Layout, h: Any) -> tuple[np.ndarray, bool]:
             raise error from None
 
 
-def tangents(chart: Chart, theta: np.ndarray) -> np.ndarray:
+def tangents(chart: Chart, theta: Any) -> np.ndarray:
     """Columns that span the directions in which the constraints let θ move."""
     return np.eye(chart.size) if chart.is_identity else np.asarray(chart.jacobian(chart.coordinates(theta)))
 
@@ -75,11 +76,11 @@ def require_tangent(chart: Chart, theta: np.ndarray, steps: np.ndarray) -> None:
         raise ValueError("The shift breaks a constraint: it must sum to 0 on a simplex, and keep a matrix symmetric.")
 
 
-def is_inside(chart: Chart, theta: np.ndarray) -> bool:
+def is_inside(chart: Chart, theta: Any) -> bool:
     return bool(np.all(chart.inside(np.asarray(chart.coordinates(theta)))))
 
 
-def alternatives(chart: Chart, theta: np.ndarray, steps: np.ndarray, n: float, rate: float = 0.5) -> np.ndarray:
+def alternatives(chart: Chart, theta: Any, steps: np.ndarray, n: float, rate: float = 0.5) -> np.ndarray:
     """θ + h/n^rate for each row h of `steps`."""
     require_tangent(chart, theta, steps)
     points = theta + steps / float(n) ** rate
@@ -107,7 +108,7 @@ def sampling_law(model: Model, theta: Any, covariates: Any) -> ModelLaw:
     def build() -> ModelLaw:
         return dataclasses.replace(own_law(model, theta, covariates)[0], drawn=None)
 
-    return _LAWS.fetch((model, theta, covariates), None, build, keep=lambda _: True)
+    return _LAWS.fetch((model, theta, covariates), None, build, keep=lambda built: not is_traced(built))
 
 
 def sample_sizes(n: Any, least: int = 1) -> list[int]:

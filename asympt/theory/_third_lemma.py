@@ -64,7 +64,7 @@ def _as_limit(statistic: Any, best: Limit) -> Limit:
     if not found.se_ok:
         raise ValueError(f"The estimator is not asymptotically linear. {found.message}")
     found.require_influence()
-    if jax.tree.structure(found.law.row) != jax.tree.structure(best.law.row):
+    if len({jax.tree.structure(one.law.row) for one in (found, best)}) > 1:
         raise ValueError("The estimator's limit was computed for rows of another form than the model's.")
     return found
 

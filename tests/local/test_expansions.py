@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import asympt as ap
-from asympt.theory import _local_exports as theory
+from asympt import theory
 
 gaussian = ap.Model(
     lambda t, y: -0.5 * ((y - t[0]) / t[1]) ** 2 - jnp.log(t[1]) - 0.5 * np.log(2 * np.pi), support=ap.real

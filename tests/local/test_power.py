@@ -4,14 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from local.densities import cauchy, cells, normal
 from scipy import special, stats
 
 import asympt as ap
-from asympt.theory import _local_exports as theory
-from asympt.theory import limit
+from asympt import theory
 
-cauchy = ap.Model(lambda theta, y: -jnp.log(jnp.pi * (1 + (y - theta) ** 2)), support=ap.real)
-normal = ap.Model(lambda t, y: -0.5 * (y - t) ** 2 - 0.5 * np.log(2 * np.pi), support=ap.real)
 logistic = ap.Model(
     lambda t, y: -jnp.logaddexp(0, y - t) - jnp.logaddexp(0, t - y),
     support=ap.real,
@@ -66,7 +64,6 @@ def test_a_study_confirms_power_with_a_nuisance():
 
 
 def test_simplex_and_design():
-    cells = ap.Model(lambda p, y: jnp.log(p[y]), constraints=ap.simplex, support=ap.finite([0, 1, 2]))
     p, h = np.array([0.2, 0.3, 0.5]), np.array([1.0, -0.5, -0.5])
     assert theory.local_power(cells, p, h) == pytest.approx(stats.ncx2.sf(stats.chi2.isf(0.05, 2), 2, sum(h**2 / p)))
     with pytest.raises(ValueError, match="sum to 0"):
@@ -116,7 +113,7 @@ def test_third_lemma_tells_regular_from_shrunken():
     shrunken = theory.third_lemma(positive, normal, 0.0, 2.0, target=lambda t: 0.5 + t)
     assert shrunken.regular is False
     assert shrunken.bias == pytest.approx([2 * stats.norm.pdf(0) - 2])
-    estimator = limit(normal, normal.at(0.0), 0.0)
+    estimator = theory.convolution_bound(normal, 0.0)
     assert theory.third_lemma(estimator, normal, 0.0, 2.0).regular
     with pytest.raises(ValueError, match="another law"):
         theory.third_lemma(estimator, normal, 1.0, 2.0)

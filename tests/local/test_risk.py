@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import matplotlib.figure
 import numpy as np
 import pytest
+from local.densities import cauchy, cells, normal
 from scipy import special
 
 import asympt as ap
-from asympt.plot import _local as plot
-from asympt.theory import _local_exports as theory
+from asympt import plot, theory
 
-normal = ap.Model(lambda t, y: -0.5 * (y - t) ** 2 - 0.5 * np.log(2 * np.pi), support=ap.real)
 exponential = ap.Model(
     lambda t, y: -y / t - jnp.log(t),
     constraints=ap.positive,
@@ -47,7 +46,6 @@ def test_a_study_confirms_the_risk_of_hodges_for_an_exponential_mean():
 
 
 def test_several_parameters_and_a_target():
-    cells = ap.Model(lambda p, y: jnp.log(p[y]), constraints=ap.simplex, support=ap.finite([0, 1, 2]))
     p, h = np.array([0.2, 0.3, 0.5]), np.array([[0, 0, 0], [0.3, -0.3, 0]])
     found = theory.limit_risk(lambda estimate: estimate, cells, p, h, n=9)
     assert found.bound == pytest.approx(0.62)
@@ -81,7 +79,6 @@ def test_rates_of_convergence():
 
 
 def test_roots_of_the_cauchy_score():
-    cauchy = ap.Model(lambda theta, y: -jnp.log(jnp.pi * (1 + (y - theta) ** 2)), support=ap.real)
     assert theory.score_roots(cauchy, 2.0).probability_of_one == pytest.approx(np.exp(-1 / np.pi), abs=1e-6)
     assert theory.score_roots(normal, 0.0).probability_of_one == 1
 
