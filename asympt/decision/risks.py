@@ -187,15 +187,15 @@ def _risks(
             data = at(law, theta).draw(key, n)
             return _losses(loss, target, layout.unravel(theta), [_action(rule(data)) for rule in rules])
 
-        # One draw outside compiled code raises if the density does not integrate to 1.
-        if law.sampler is None:
-            law.sample(jax.random.key(0), n)
         source = law.model, jax.tree.leaves(law.covariates), rules, loss, target
         key = "risk", layout, n, jax.tree.structure(law.covariates), law.treedef
         found = *simulated_means(draw, family.points, reps, seed, source, key), "simulation"
     means, errors, used = found
     if np.isnan(means).any():
         where = family.points[np.isnan(means).any(1)][0]
+        if used == "simulation":
+            # Outside compiled code a draw raises if the cause is a density that does not integrate to 1.
+            at(law, where).sample(jax.random.key(0), n)
         warnings.warn(
             f"The risk is NaN at {where}: the rule fails on some samples, or the risk is infinite.", FitWarning, 3
         )

@@ -104,18 +104,20 @@ def robust_limit(rho: Callable[[Any], Any], kappa: float, noise: Law | None = No
     loss = close(rho, 1.0)
     if getattr(loss.shapes, "shape", None) != ():
         raise ValueError("`rho` must return one number for one residual.")
-    values, weights, finite = noise.rows(_SquaredSlope(loss))
-    order = np.argsort(np.abs(values))
-    scale = float(np.abs(values)[order][np.searchsorted(np.cumsum(weights[order]), 0.7)]) or 1.0
-    x = scale * np.sinh(np.linspace(-6, 6, 400))
+    x = 1e-12 * np.sinh(np.linspace(-56, 56, 2000))
     psi = np.asarray(_slopes(loss, x))
-    if not (np.all(np.diff(psi) >= -1e-9 * np.abs(psi[1:])) and psi[0] < 0 < psi[-1] and np.all(psi * x >= 0)):
+    x, psi = x[np.isfinite(psi)], psi[np.isfinite(psi)]
+    rises = np.all(np.diff(psi) >= -1e-9 * np.abs(psi[1:]) - 1e-15) and np.all(psi * np.sign(x) >= -1e-15)
+    if not (len(psi) and rises and psi[0] < 0 < psi[-1]):
         raise ValueError("`rho` must be convex, with its minimum at 0. A loss that levels off is not covered.")
-    # The start is the solution for the least-squares loss that has the same slope at the noise's scale.
-    pull = np.interp(scale, x, psi) or psi[-1]
-    start = np.log([scale * math.sqrt(kappa / (1 - kappa)), kappa / (1 - kappa) * scale / pull])
+    values, weights, finite = noise.rows(_SquaredSlope(loss))
     if not finite:
         raise ValueError("The slope of `rho` has no finite variance under `noise`, so the risk is infinite.")
+    order = np.argsort(np.abs(values))
+    scale = float(np.abs(values)[order][np.searchsorted(np.cumsum(weights[order]), 0.7)]) or 1.0
+    # The start is the solution for the least-squares loss that has the same slope at the noise's scale.
+    pull = np.interp(scale, x, psi) or psi[psi > 0][0]
+    start = np.log([scale * math.sqrt(kappa / (1 - kappa)), kappa / (1 - kappa) * scale / pull])
     for _ in range(2):
         values, weights = noise.nodes(Request(_Shrinkage(loss, *np.exp(start)), 1e-6))
         start = _solve(loss, kappa, np.asarray(values, float), weights, start)

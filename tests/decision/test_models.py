@@ -168,12 +168,12 @@ def test_entropy_bound_influence_and_submodels():
 def test_a_functional_of_several_integrals():
     def mixed(integral):
         mean = integral(lambda x, f: x * f)
-        return integral(lambda x, f: (x - mean) ** 3 * f) + integral(lambda x, f: f * f) ** 2
+        return integral(lambda x, f: (x - mean) ** 3 * f + f * f) + mean**2 / 2
 
     found, x, roughness = decision.efficiency_bound(mixed, NORMAL.at(1.0)), np.array([-1.0, 0.5]), 0.5 / np.pi**0.5
-    expected = x**3 - 3 * x + 4 * roughness * (stats.norm.pdf(x) - roughness)
+    expected = x**3 - 3 * x + 2 * (stats.norm.pdf(x) - roughness) + x
     np.testing.assert_allclose(found.influence(x + 1), expected)
-    assert found.bound == pytest.approx(6 + 16 * roughness**2 * (1 / (2 * np.pi * 3**0.5) - roughness**2))
+    assert found.bound == pytest.approx(7 + 4 * (1 / (2 * np.pi * 3**0.5) - roughness**2))
 
 
 def test_refusals():

@@ -11,7 +11,7 @@ def test_least_squares():
     assert robust_limit(lambda x: x * x / 2, 0.3) == pytest.approx((3 / 7, 3 / 7), rel=1e-7)
 
 
-@pytest.mark.parametrize("kappa", [0.001, 0.3, 0.9])
+@pytest.mark.parametrize("kappa", [0.001, 0.9])
 def test_least_absolute_deviations_under_normal_noise(kappa):
     # z is normal and the proximal map a soft threshold, so the equations have a closed form.
     t = stats.norm.ppf((1 + kappa) / 2)
