@@ -86,4 +86,5 @@ def one_step(
     if information not in ("observed", "expected"):
         raise ValueError(f"`information` must be 'observed' or 'expected', not {information!r}.")
     setting = make_setting(problem, data, init, weights, None)
-    return make_fit(Steps(steps, setting.covariance("expected") if information == "expected" else None), setting, cov)
+    scoring = Expected().bind(problem, setting.table, setting.task.objective) if information == "expected" else None
+    return make_fit(Steps(steps, scoring), setting, cov)

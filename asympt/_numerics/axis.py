@@ -56,7 +56,7 @@ class _Zoom(NamedTuple):
     spacing: Array
     width: Array
     done: Array
-    count: Array
+    zooms: Array
 
 
 def locate(logf: Callable[[Array], Array], lower: Array, upper: Array, hints: Array) -> Axis:
@@ -77,10 +77,10 @@ def locate(logf: Callable[[Array], Array], lower: Array, upper: Array, hints: Ar
         inside = jnp.abs(best - state.best) < 7.5 * state.spacing
         done = inside & (jnp.sum(grid > top - 5) >= 3)
         width = state.spacing * jnp.maximum(jnp.sum(grid > top - 2), 2) / 4
-        moved = _Zoom(best, jnp.where(inside, state.spacing / 7, state.spacing), width, done, state.count)
-        return lanes.choose(state.done, state, moved)._replace(count=state.count + 1)
+        moved = _Zoom(best, jnp.where(inside, state.spacing / 7, state.spacing), width, done, state.zooms)
+        return lanes.choose(state.done, state, moved)._replace(zooms=state.zooms + 1)
 
     start = _Zoom(jnp.zeros(()), jnp.full((), 4.0, float), jnp.ones(()), jnp.array(False), jnp.array(0))
-    found = lax.while_loop(lambda state: (state.count < _MAX_ZOOMS) & lanes.any_lane(~state.done), zoom, start)
+    found = lax.while_loop(lambda state: (state.zooms < _MAX_ZOOMS) & lanes.any_lane(~state.done), zoom, start)
     centre, slope = rough.point(found.best)
     return Axis(lower, upper, centre, slope * jnp.where(found.done, jnp.minimum(found.width, 1.0), 1.0))

@@ -47,7 +47,9 @@ def close(fn: Callable[..., Any], *args: Any, source: Any = None, key: Hashable 
 
     def build() -> Closure:
         # JAX would answer from its own cache, stale or not, for a function that it has seen.
-        closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*treedef.unflatten(shapes))
+        closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(
+            *jax.tree.unflatten(treedef, shapes)
+        )
         explicit = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))
         jaxpr = explicit([jax.typeof(c) for c in closed.consts], *shapes).jaxpr
         used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(closed.consts) :]
@@ -63,6 +65,6 @@ def trace_once(fn: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], 
 
     def replay(*args: Any) -> Any:
         values = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
-        return jax.tree.structure(shapes).unflatten(values)
+        return jax.tree.unflatten(jax.tree.structure(shapes), values)
 
     return replay, shapes

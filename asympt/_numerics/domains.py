@@ -18,7 +18,7 @@ class Domain(eqx.Module):
     def __or__(self, other: "Domain") -> "Domain":
         parts = [p for d in (self, other) for p in ((d.interval, d.atoms) if isinstance(d, WithAtoms) else (d,))]
         points = [part.values for part in parts if isinstance(part, Finite)]
-        rest = [part for part in parts if not isinstance(part, Finite)]
+        rest: list[Any] = [part for part in parts if not isinstance(part, Finite)]
         if len(rest) > 1 or (rest and not isinstance(rest[0], Interval)):
             raise TypeError(
                 "A union joins one interval with finite sets, as in ap.positive | ap.finite([0]). For several "

@@ -72,7 +72,7 @@ class PointTable(NamedTuple):
     def usable(self) -> Array:
         return jnp.abs(self.mass - 1) <= MASS_TOLERANCE
 
-    def index(self, u: Array) -> Array:
+    def position(self, u: Array) -> Array:
         return _cell_of(self.starts, u)
 
 

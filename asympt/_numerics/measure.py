@@ -104,9 +104,10 @@ class Tails(NamedTuple):
         columns = []
         for j in range(count):
             # The coefficients of a Lagrange polynomial in rate·τ, whose k-th moment is k!.
-            z, coefficients = self.depth * self.rate[:, None], [jnp.ones(2)]
+            z = self.depth * self.rate[:, None]
+            coefficients: list[Any] = [jnp.ones(2)]
             for i in set(range(count)) - {j}:
-                pairs = zip([0.0, *coefficients], [*coefficients, 0.0], strict=True)
+                pairs: Any = zip([0.0, *coefficients], [*coefficients, 0.0], strict=True)
                 coefficients = [(raised - z[:, i] * kept) / (z[:, j] - z[:, i]) for raised, kept in pairs]
             columns.append(self.mass * sum(c * (1, 1, 2, 6)[k] for k, c in enumerate(coefficients)))
         return jnp.where(self.height[:, None] > 0, jnp.stack(columns + [jnp.zeros(2)] * (4 - count), 1), 0.0)

@@ -132,7 +132,7 @@ def _checked(support: Any) -> Domain:
 
 def _trace_support(model: "Model", layout: Layout, table: Table) -> tuple[_SupportFunction, tuple[Any, ...]]:
     def build() -> tuple[_SupportFunction, tuple[Any, ...]]:
-        structure = []
+        structure: list[Any] = []
 
         def numbers(theta: Any, row: Any) -> list[Any]:
             with_row = model.response is not None and takes_more_than(model.support, 1)

@@ -53,8 +53,8 @@ class Information(NamedTuple):
 class Fisher(eqx.Module):
     """A way to the expected information. `given` are the covariates that it needs, a row on each index."""
 
-    program: eqx.AbstractVar[Program]
-    given: eqx.AbstractVar[tuple[Array, ...]]
+    program: Program = eqx.field(static=True)
+    given: tuple[Array, ...]
 
     def summed(self, theta: Array, weights: Array) -> Information:
         """There may be more `weights` than rows, and then the rest must be 0."""
@@ -119,14 +119,10 @@ def _of_row(density: Density, theta: Array, given: Any) -> tuple[Array, Array, I
 
 class ByQuadrature(Fisher):
     density: Density
-    given: tuple[Array, ...]
-
-    @property
-    def program(self) -> Program:
-        return self.density.program
 
     def padded(self, length: int) -> Fisher:
-        return ByQuadrature(self.density, tuple(c if len(c) == length else pad_rows(c, length) for c in self.given))
+        given = tuple(column if len(column) == length else pad_rows(column, length) for column in self.given)
+        return ByQuadrature(self.program, given, self.density)
 
     def summed(self, theta: Array, weights: Array) -> Information:
         first = self.density.inputs([column[0] for column in self.given], 0.0)
@@ -166,12 +162,10 @@ class ByQuadrature(Fisher):
 class BySampling(Fisher):
     """`sources` has, for each column that the log-density reads, its place among the drawn and then the given."""
 
-    program: Program = eqx.field(static=True)
     sources: tuple[int, ...] = eqx.field(static=True)
     draws: int = eqx.field(static=True)
     captured: tuple[Array, ...]
     sampler: Sampler
-    given: tuple[Array, ...]
     key: Array
 
     def _inputs(self, key: Array, theta: Array, given: Any) -> Any:
@@ -205,8 +199,9 @@ class BySampling(Fisher):
             variance = gram(a * a, w * w) + gram(b * b, w * w) - 2 * gram(a * b, w * w)
             return (gram(a, w) + gram(b, w), variance, w @ (a + b), gram(a - b, w * w)), ()
 
-        sums, _ = scan_rows(of_pairs, jnp.arange(n * pairs), jnp.full(n * pairs, 0.5 / pairs), 2048)
-        return Information(*sums, 1.0 - jnp.all(jnp.isfinite(sums[0])), jnp.ones(1))
+        numbers, shares = jnp.arange(n * pairs), jnp.full(n * pairs, 0.5 / pairs)
+        (matrix, variance, drift, drift_variance), _ = scan_rows(of_pairs, numbers, shares, 2048)
+        return Information(matrix, variance, drift, drift_variance, 1.0 - jnp.all(jnp.isfinite(matrix)), jnp.ones(1))
 
 
 def drawn_table(model: "Model", sampler: Sampler, table: Table | None) -> Table:
@@ -232,7 +227,7 @@ def make_fisher(model: Any, layout: Layout, table: Table | None, draws: int, see
     if sampler is None or needs_no_sampling(model, sampler):
         whole = table_with_response(model, table) if sampler is None else drawn_table(model, sampler, covariates)
         density = make_density(model, layout, whole, "The expected information")
-        return ByQuadrature(density, density.read(whole))
+        return ByQuadrature(density.program, density.read(whole), density)
     table = covariates
     whole = drawn_table(model, sampler, table)
     program, captured = prepare(model, layout, whole)
@@ -244,4 +239,4 @@ def make_fisher(model: Any, layout: Layout, table: Table | None, draws: int, see
             places[position] = count + len(given)
             given.append(whole.columns[position].read(dtype))
     sources = tuple(places[position] for position, _ in program.trace.reads)
-    return BySampling(program, sources, draws, captured, sampler, tuple(given), key)
+    return BySampling(program, tuple(given), sources, draws, captured, sampler, key)

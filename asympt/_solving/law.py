@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from .._numerics.chunks import scan_rows
 from .._numerics.closure import Closure, close
 from .._numerics.data import as_table
+from .._numerics.measure import MASS_TOLERANCE
 from .._numerics.precision import require_float64
 from .._numerics.quadrature import Integral
 from .._numerics.staging import is_traced, staged
@@ -189,7 +190,9 @@ def _expect(law: Law, request: Request) -> Expectation:
     ends = np.cumsum([shape.size for shape in shapes])[:-1]
 
     def shaped(flat: Array) -> Any:
-        return treedef.unflatten([x.reshape(s.shape) for x, s in zip(jnp.split(flat, ends), shapes, strict=True)])
+        return jax.tree.unflatten(
+            treedef, [x.reshape(s.shape) for x, s in zip(jnp.split(flat, ends), shapes, strict=True)]
+        )
 
     parts = jnp.where(ok, integral.value, np.nan), integral.error, integral.size, ok
     return Expectation(*map(shaped, parts), integral.mass)  # type: ignore[call-arg]
@@ -220,8 +223,8 @@ class Mixture(Law):
         return [(law, w) for law, w in zip(self.laws, np.asarray(self.weights), strict=True) if w]
 
     def evaluate(self, request: Request) -> Integral:
-        parts = [(law.evaluate(request), w) for law, w in self._parts()]
-        return Integral(*map(sum, zip(*([w * x for x in p._replace(error=p.doubt)] for p, w in parts), strict=True)))
+        stacked = lambda integral: jax.tree.map(lambda x: np.asarray(x)[None], integral)
+        return added([(stacked(law.evaluate(request)), np.array([w])) for law, w in self._parts()])
 
     def nodes(self, request: Request) -> tuple[Any, np.ndarray]:
         parts = [(law.nodes(request), w) for law, w in self._parts()]
@@ -247,11 +250,19 @@ def _chosen(key: Array, weights: Array, samples: list[Any]) -> Any:
         which = index.reshape(-1, *[1] * (columns[0].ndim - 1))
         return functools.reduce(lambda a, k: jnp.where(which == k, columns[k], a), range(len(columns)), columns[0])
 
-    return jax.tree.map(pick, *samples)
+    whole = jnp.abs(jnp.sum(weights) - 1) <= MASS_TOLERANCE
+    drawn = jax.tree.map(pick, *samples)
+    return jax.tree.map(lambda column: jnp.where(whole, column, np.nan) if column.dtype == float else column, drawn)
 
 
 def joined(parts: Sequence[tuple[Any, np.ndarray]]) -> tuple[Any, np.ndarray]:
     return jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
+
+
+def added(parts: Sequence[tuple[Integral, np.ndarray]]) -> Integral:
+    """The weighted sum of batches of integrals, on the host."""
+    integrals, weights = present(*joined(parts))
+    return jax.tree.map(lambda part: np.asarray(weights @ part), integrals._replace(error=integrals.doubt))
 
 
 def present(rows: Any, weights: Any) -> tuple[Any, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -19,7 +19,7 @@ from .._numerics.quadrature import Integral, Integrand, expectation, nodes
 from .._numerics.staging import is_eager, staged
 from .density import Density, flat_parameters, make_density, placeholder, table_with_response
 from .fisher import drawn_table, needs_no_sampling
-from .law import Law, Points, Request, RowFunction, empirical, joined, present, with_integrand
+from .law import Law, Points, Request, RowFunction, added, empirical, joined, present, with_integrand
 from .program import Program, prepare
 from .sampler import Sampler, make_sampler, response_names
 from .sampling import draw_by_sampler, invert, make_table, quantiles, require_usable
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 _DRAWS, _GROUPS = 2**18, 64
 _SOBOL_POINTS, _SOBOL_GROUPS = 2**9, 8
-_CHUNK = 128
+# Up to the second number of rows, a design's integrals cost less to run through its nodes than to compile apart.
+_CHUNK, _SMALL_DESIGN = 32, 256
 
 
 class ModelLaw(Law):
@@ -102,9 +103,13 @@ class ModelLaw(Law):
         return inner(None) if self.covariates is None else self.covariates.integral(with_integrand(request, inner))
 
     def evaluate(self, request: Request) -> Integral:
-        if self.drawn is not None or self.covariates is not None:
+        inner, design = GivenCovariates(dataclasses.replace(self, covariates=None), request), self.covariates
+        if self.drawn is None and design is None:
+            return jax.tree.map(np.asarray, _nodes(inner, None)[2])
+        if self.drawn is not None or not isinstance(design, Points) or design.groups or design.n > _SMALL_DESIGN:
             return super().evaluate(request)
-        return jax.tree.map(np.asarray, _nodes(GivenCovariates(self, request), None)[2])
+        chunks = _chunks(inner, *design.nodes(request))
+        return added([(jax.tree.map(np.asarray, integrals), weights) for _, _, integrals, weights in chunks])
 
     def nodes(self, request: Request) -> tuple[Any, np.ndarray]:
         if self.drawn is not None:
@@ -112,7 +117,8 @@ class ModelLaw(Law):
         inner = GivenCovariates(dataclasses.replace(self, covariates=None), request)
         if self.covariates is None:
             return present(*_nodes(inner, None)[:2])
-        return _nodes_given(inner, *self.covariates.nodes(with_integrand(request, inner)))
+        chunks = _chunks(inner, *self.covariates.nodes(with_integrand(request, inner)))
+        return joined([present(rows, np.asarray(shares) * outer[:, None]) for rows, shares, _, outer in chunks])
 
     def draw(self, key: Array, n: int) -> Any:
         covariates = None
@@ -181,16 +187,12 @@ _nodes = staged(_row_nodes)
 _many_nodes = staged(lambda inner, rows: jax.vmap(functools.partial(_row_nodes, inner))(rows))
 
 
-def _nodes_given(inner: GivenCovariates, covariates: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-    parts = []
+def _chunks(inner: GivenCovariates, covariates: Any, weights: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    """For a few rows of covariates at a time: their nodes with weights, their integrals, and their own weights."""
     for first in range(0, len(weights), _CHUNK):
         index = np.arange(first, first + _CHUNK)
-        rows, shares, _ = _many_nodes(
-            inner, jax.tree.map(functools.partial(np.take, indices=index, axis=0, mode="clip"), covariates)
-        )
-        outer = np.where(index < len(weights), weights.take(index, mode="clip"), 0.0)
-        parts.append(present(rows, np.asarray(shares) * outer[:, None]))
-    return joined(parts)
+        take = functools.partial(np.take, indices=index, axis=0, mode="clip")
+        yield *_many_nodes(inner, jax.tree.map(take, covariates)), np.where(index < len(weights), take(weights), 0.0)
 
 
 class Independent(Law):
@@ -337,7 +339,12 @@ def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
     flat, layout = flat_parameters(model, theta)
     given = None if covariates is None else as_law(covariates)
     table = None if given is None else table_of(given)
-    whole, density, sampler = _parts(model, layout, table)
+    try:
+        whole, density, sampler = _parts(model, layout, table)
+    except ValueError as error:
+        if table is None and model.response is not None and isinstance(error.__cause__, KeyError):
+            raise ValueError(f"{error} The law of a regression needs `covariates`: a design, or laws.") from error
+        raise
     program, captured = prepare(model, layout, whole)
     shapes = [jax.ShapeDtypeStruct(column.shape[1:], column.exact_dtype) for column in whole.columns]
     if density is not None:

@@ -128,5 +128,5 @@ def pivot_holds(
 
     lower, upper = density.measure(theta, given).ends
     whole = (lower == (0.0 if pivot.rescales or pivot.line.logarithmic else -np.inf)) & (upper == np.inf)
-    agrees = jnp.all(jnp.abs(jax.vmap(excess)(np.array([0.1, 0.8]))) <= MASS_TOLERANCE)
+    agrees = jnp.all(jnp.abs(jax.vmap(excess)(jnp.array([0.1, 0.8]))) <= MASS_TOLERANCE)
     return whole & agrees & (table.error <= ACCURATE)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # Rows whose tables are built together, and rows whose tables may be kept at once, at about 15 kB each.
 _CHUNK, _KEPT = 64, 8192
+_BATCH = 4096
 
 
 def _not_differentiable(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,12 +56,14 @@ def _look_up(table: Any, u: Array) -> Array:
     if isinstance(table, QuantileTable):
         return table.quantile(u)
     points, values = table
-    index = points.index(u)
+    index = points.position(u)
     return jnp.where(points.usable, index if values is None else values[index], np.nan)
 
 
 def quantiles(table: Any, u: Array) -> Array:
-    return jax.vmap(_look_up, (None, 0))(table, u)
+    look_up = functools.partial(_look_up, table)
+    # In batches, the cells that are looked up stay in the cache.
+    return jax.vmap(look_up)(u) if len(u) <= 8 * _BATCH else lax.map(look_up, u, batch_size=_BATCH)
 
 
 def _typed(y: Array, dtype: np.dtype) -> Array:

@@ -115,7 +115,7 @@ def beside_simulation(
 
     study = simulate(
         lambda key, n: law.sample(key, n),
-        {name: functools.partial(_from_null, *pair, nulls[name]) for name, pair in pairs.items()},
+        {name: functools.partial(_from_null, pair[0], pair[1], nulls[name]) for name, pair in pairs.items()},
         truth={name: jax.tree.map(np.asarray, f.layout.unravel(f.flat - nulls[name])) for name, f in limits.items()},
         grid={"n": [int(n) for n in sizes]},
         reps=reps,

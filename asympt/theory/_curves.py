@@ -191,4 +191,6 @@ def uniform_convergence(
     mean, error = draws.mean(1), draws.std(1, ddof=1) / np.sqrt(reps)
     centred = np.log(counts) - np.log(counts).mean()
     weights = -centred / (centred @ centred)
-    return UniformConvergence(counts, mean, error, weights @ np.log(mean), np.linalg.norm(weights * error / mean), True)
+    return UniformConvergence(
+        counts, mean, error, float(weights @ np.log(mean)), float(np.linalg.norm(weights * error / mean)), True
+    )

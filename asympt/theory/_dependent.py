@@ -39,5 +39,5 @@ def simulated_limit(problem: Problem, law: Any, init: Any, fixed: Any, n: int, r
     cov, inverse, cov_error = jax.tree.map(lambda x: x.reshape(size, size), [*means[1:], errors[1]])
     bread = np.linalg.pinv(inverse) if status == Status.OK else inverse
     matrices = cov, bread, bread @ cov @ bread.T
-    rest = problem, law, None, inverse, np.eye(size)
+    rest: Any = problem, law, None, inverse, np.eye(size)
     return Limit(layout, means[0], *matrices, status, message, errors[0], np.diag(cov_error), *rest)

@@ -49,7 +49,7 @@ def map_rows(function: Any, rows: Any) -> Any:
 
 
 @staged
-def _linearised(g: Closure, theta: Array) -> tuple[Any, Any]:
+def _linearised(g: Closure, theta: Any) -> tuple[Any, Any]:
     return g(theta), jax.jacfwd(lambda theta: ravel(g(theta))[0])(theta)
 
 
@@ -74,7 +74,7 @@ def on_rows(function: Influence, law: Law, x: Any) -> np.ndarray:
         ]
     except ValueError:
         raise ValueError(f"Give a row of the form {law.row}, or a data set of such rows.") from None
-    return np.asarray(map_rows(function, treedef.unflatten(rows))).reshape(*batch, -1)
+    return np.asarray(map_rows(function, jax.tree.unflatten(treedef, rows))).reshape(*batch, -1)
 
 
 def _references(law: Law) -> set[tuple[Any, bool | None]]:

@@ -58,7 +58,7 @@ class _Powers(Influence):
 
 
 @staged
-def _linear(task: Task, u: Array, score: Array, bread: Array) -> tuple[Array, ...]:
+def _linear(task: Task, u: Any, score: Any, bread: Any) -> tuple[Array, ...]:
     """The matrix from an expected score to a step in the box, the same for θ, and its inflation."""
     _, inverse, inflation = linearise(task, u, Sums(score, bread, None, None), free_scale=False)
     pulled = inverse @ task.chart.jacobian(u).T if task.objective.program.maximises else inverse
@@ -84,7 +84,7 @@ def _fit_nodes(population: Population, theta: np.ndarray, init: Any, fixed: Any,
         return fit(population.problem, data, init, weights=frequencies, fixed=fixed), n
 
 
-def _efficient_whitener(meat: np.ndarray) -> np.ndarray:
+def _efficient_whitener(meat: np.ndarray) -> Any:
     scale = np.sqrt(np.diag(meat))
     return np.linalg.inv(np.linalg.cholesky(meat / np.outer(scale, scale))) / scale[None, :]
 
@@ -99,7 +99,7 @@ class _Newton:
         # Only the program is used, and without the rows one compilation serves every law.
         self.task = task._replace(objective=dataclasses.replace(task.objective, columns=(), weights=None), free=free)
         self.u, self.chart = np.asarray(start.solution.point), task.chart
-        moved = [p for c in np.flatnonzero(free) for p in self.chart.natural_positions(c)]
+        moved = [p for c in np.flatnonzero(free).tolist() for p in self.chart.natural_positions(c)]
         self.moving = np.isin(np.arange(start.layout.size), moved)
 
     def theta(self, u: np.ndarray) -> np.ndarray:
@@ -112,7 +112,7 @@ class _Newton:
         if not population.terms.program.switches and population.agrees(theta, here, bread, self.moving):
             return bread, meat, 0.0
         bread, doubt = np.nan_to_num(bread), 0.0
-        for j in np.flatnonzero(self.moving):
+        for j in np.flatnonzero(self.moving).tolist():
             bread[:, j], gap = population.differenced(theta, here, j)
             doubt = max(doubt, gap)
         if population.terms.program.maximises:
@@ -168,7 +168,7 @@ def _irregular(population: Population, start: Fit, init: Any, fixed: Any) -> Fou
     elif Break.JUMP in kinds and not fixed:
         from scipy.optimize import minimize
 
-        def loss(point: np.ndarray) -> float:
+        def loss(point: Any) -> float:
             inside = program.chart.inside(np.asarray(program.chart.coordinates(point))).all()
             return float(np.nan_to_num(-population.value(point, theta), nan=np.inf)) if inside else np.inf
 
@@ -203,7 +203,7 @@ def _solve(population: Population, theta: np.ndarray, init: Any, fixed: Any) -> 
         if walled and not start.se_ok:
             return _irregular(population, start, init, fixed)
         return Found(theta, Status.INACCURATE, _DIVERGES)
-    spare = program.form == "moments" and program.equation_count > newton.moving.sum()
+    spare = program.form == "moments" and program.equation_count > int(newton.moving.sum())
     hopeless = start.status in (Status.NO_MAXIMUM, Status.NO_ROOT) and not program.switches
     found = None if hopeless else newton.run(here, spare and getattr(problem, "steps", 1) != 1)
     if spare and start.ok:

@@ -40,7 +40,7 @@ class Mean(NamedTuple):
 
 
 @staged
-def _sums(objective: Objective, theta: Array) -> tuple[Array, Array]:
+def _sums(objective: Objective, theta: Any) -> tuple[Array, Array]:
     first = objective.captured, [column[0] for column in objective.columns]
     passes = objective.passes()
     return across_special_values(objective.program, first, theta, lambda at: (passes(at).bread, objective.meat(at)))

@@ -124,9 +124,9 @@ def is_b_robust(result: Limit, *, over: Any = None) -> bool:
 class _Constants(NamedTuple):
     """ψ = `gain`·(score − `centre`), shortened to the bound in the norm of `metric`."""
 
-    centre: Array
-    gain: Array
-    metric: Array
+    centre: Any
+    gain: Any
+    metric: Any
 
 
 class _Clipped(AtTheta):

@@ -94,7 +94,6 @@ def test_what_has_no_normal_limit_is_reported():
     with pytest.warns(ap.FitWarning, match="diverges"):
         mean = theory.limit(MOMENTS, line("cauchy"), (1.0, 3.0))
     assert not mean.ok and np.isnan(mean.flat).all() and np.isnan(mean.cov).all()
-    # The density jumps nowhere, but half of the mass is as good as a point.
     with pytest.warns(ap.FitWarning, match="no derivative"):
         median = theory.limit(MEDIAN, 0.5 * line("normal") + 0.5 * ap.theory.empirical([0.3]), 1.0)
     assert median.ok and not median.se_ok
@@ -147,3 +146,22 @@ def test_a_contaminated_median_in_a_study():
     z = (medians - found.params) / np.sqrt(found.cov[0, 0] / n)
     assert abs(z.mean()) < 4 / np.sqrt(2000)
     assert abs(z.var() - 1) < 4 * np.sqrt(2 / 2000)
+
+
+def test_bias_of_a_logistic_regression():
+    logit = ap.Model(
+        lambda b, row: row["y"] * (row["x"] @ b) - jnp.log1p(jnp.exp(row["x"] @ b)),
+        support=ap.finite([0, 1]),
+        response="y",
+    )
+    x = np.column_stack([np.ones(60), np.linspace(-2, 2, 60)])
+    fit = ap.fit(logit, logit.simulate(jax.random.key(0), np.array([0.3, 1.0]), {"x": x}), np.zeros(2))
+    # Cordeiro and McCullagh (1991).
+    p, cov = special.expit(x @ np.asarray(fit.flat)), np.asarray(fit.cov)
+    leverage = p * (1 - p) * np.sum(x @ cov * x, 1)
+    assert_allclose(fit.flat - theory.bias_corrected(fit).flat, cov @ x.T @ (leverage * (p - 0.5)), rtol=1e-7)
+    # Least squares finds the best line through the probabilities.
+    found = theory.limit(
+        ap.LeastSquares(lambda b, row: row["y"] - row["x"] @ b), logit.at(fit.params, {"x": x}), [0, 0]
+    )
+    assert_allclose(found.flat, np.linalg.lstsq(x, p)[0], rtol=1e-9)
