@@ -16,6 +16,7 @@ from .._numerics.fingerprint import Cache
 from .._numerics.formula import Formula
 from .._numerics.graph import Node
 from .._numerics.layout import Layout
+from .._numerics.mistakes import refuse_sum_over_sample
 from .._numerics.scalarise import NotScalar
 from .._numerics.smoothing import smooth
 from .._numerics.switches import Break, Switch, find_special_values, find_switches
@@ -161,6 +162,8 @@ def _build(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tup
     chart = make_chart(problem.constraints, layout)
     traced, captured = trace(problem.function, layout, table, problem.role, whole=problem.whole_sample)
     _check_shape(problem, traced.shape, chart)
+    if not problem.whole_sample and traced.reads:
+        refuse_sum_over_sample(traced.jaxpr, traced.constants, table, problem.role)
     if not traced.reads:
         raise ValueError(
             f"The {problem.role} does not use its second argument. It must compute from the data that it is "
@@ -195,7 +198,7 @@ def prepare(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tu
     if not isinstance(problem, Problem):
         raise TypeError(
             f"The problem must be an ap.Model, ap.Criterion, ap.Equations or the like, not {problem!r}. "
-            "Wrap a log-density as ap.Model(logpdf)."
+            "Wrap a log-density as ap.Model(logpdf), and call a ready model, as in ap.models.linear()."
         )
     shapes = tuple(column.shape[0 if problem.whole_sample else 1 :] for column in table.columns)
     return _PROGRAMS.fetch(

@@ -46,7 +46,8 @@ _MESSAGES = {
     Status.NOT_CONVERGED: "The solver stopped before it reached a solution. Try another `init`, and declare "
     "`constraints` for parameters with a limited range.",
     Status.NO_MAXIMUM: "There is no finite maximum from this start: the criterion keeps rising, as it does for "
-    "separated data or a collapsing mixture component. Drop, fix or penalise the parameter, or change `init`.",
+    "separated data or a collapsing mixture component. Drop, fix or penalise the parameter, or change `init`. "
+    "Mind the sign: the function is maximised.",
     Status.NO_ROOT: "No root of the equations was found. Check that one exists, or try another `init`.",
     Status.NOT_IDENTIFIED: "The parameters are not identified: some combination of them has no effect. Remove a "
     "redundant column or parameter, or hold one with `fixed`.",

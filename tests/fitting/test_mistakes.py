@@ -10,6 +10,7 @@ import pytest
 import asympt as ap
 
 Y = np.array([0.5, 1.5, 2.0, 4.0])
+LONG = np.arange(9.0)
 DATA = {"y": Y, "x": np.column_stack([np.ones(4), Y**2])}
 
 
@@ -32,6 +33,10 @@ START = {"mu": 0, "sigma": 1}
         (lambda t, y: -((y - t[0]) ** 2) - t[2] ** 2, Y, np.zeros(2), "element 2 of an array of shape"),
         (normal, Y, {"mu": 0, "sigam": 1}, "'sigma'. Did you mean 'sigam'"),
         (normal, [1, np.nan, 2, np.inf], START, "rows 1 and 3"),
+        (lambda r, t: -((r["y"] - t["mu"]) ** 2), DATA, START, "first argument is the parameters"),
+        (lambda t, r: -((r["y"] - t * (r["g"] == "a")) ** 2), {"y": Y, "g": list("abab")}, 0, "'g', which holds text"),
+        (lambda t, r: -jnp.sum((r[1] - t * LONG) ** 2), (LONG, LONG**2), 0, "all of column"),
+        (lambda t, r: -((r["y"] - r["x"][:, 0] * t) ** 2), DATA, 0, "ONE row"),
         (normal, [], START, "no rows"),
         (normal, Y, {"mu": "a", "sigma": 1}, "real numbers"),
         (normal, Y, {"mu": np.nan, "sigma": 1}, "mu is nan"),
