@@ -100,6 +100,9 @@ class Fit(WaldEstimate):
     numbers: Numbers
     kept: Kept[tuple[Setting, Method, Covariance]]
 
+    def __init__(self, layout: Layout, numbers: Numbers, kept: Kept[tuple[Setting, Method, Covariance]]) -> None:
+        self.layout, self.numbers, self.kept = layout, numbers, kept
+
     # Reading a field through a property keeps the pytree small, and so the call overhead.
     flat = property(lambda self: self.numbers.solution.theta)
     flat_se = property(lambda self: self.numbers.flat_se)

@@ -56,7 +56,7 @@ def _split(fn: Callable[..., Any], shared: Sequence[Any]) -> _Split:
         return jax.core.eval_jaxpr(closed.jaxpr, constants, *args)
 
     count = len(closed.consts)
-    whole = jax.make_jaxpr(explicit)([jax.typeof(c) for c in closed.consts], *closed.in_avals).jaxpr
+    whole: Any = jax.make_jaxpr(explicit)([jax.typeof(c) for c in closed.consts], *closed.in_avals).jaxpr
     whole, _ = dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
     own = whole.invars[count : count + 2]
     varying, once, each = set(own), [], []

@@ -176,6 +176,6 @@ def sort(x: Array, dimension: int) -> Array:
 
     bits = lax.bitcast_convert_type(rows, jnp.int64)
     bits = jnp.where(jnp.isnan(rows), bits & np.iinfo(np.int64).max, bits)
-    keys, _ = lax.scan(exchange, in_integer_order(bits).reshape(n, -1), partners)
+    keys, _ = lax.scan(exchange, in_integer_order(bits).reshape(n, -1), jnp.asarray(partners))
     ordered = lax.bitcast_convert_type(in_integer_order(keys), jnp.float64)
     return jnp.moveaxis(ordered.reshape(rows.shape), 0, dimension)

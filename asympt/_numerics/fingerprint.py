@@ -75,7 +75,7 @@ def _function_parts(fn: types.FunctionType) -> list[Any]:
 
 
 def _walk(value: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if value is None or kind in (str, int, bool, bytes):
         return kind, value
     if isinstance(value, float | complex | np.generic):
@@ -106,9 +106,9 @@ def _walk(value: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
     if kind.__module__.partition(".")[0] in ("pandas", "polars") and hasattr(value, "to_numpy"):
         columns = [value[name] for name in value.columns] if hasattr(value, "columns") else [value]
         return ByIdentity(value), _walk([column.to_numpy() for column in columns], seen)
-    if kind is types.SimpleNamespace or hasattr(kind, "__dataclass_fields__") or not _is_library(kind.__module__):
-        if hasattr(value, "__dict__"):
-            return _walk(kind, seen), _walk(vars(value), seen)
+    is_record = kind is types.SimpleNamespace or hasattr(kind, "__dataclass_fields__")
+    if (is_record or not _is_library(kind.__module__)) and hasattr(value, "__dict__"):
+        return _walk(kind, seen), _walk(vars(value), seen)
     return ByIdentity(value)
 
 

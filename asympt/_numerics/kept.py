@@ -16,7 +16,7 @@ class Kept(Generic[T]):
     def __init__(self, value: T) -> None:
         leaves, treedef = jax.tree.flatten(value)
         self._traced = tuple(leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer))
-        self._rest = treedef, tuple(None if isinstance(x, jax.core.Tracer) else ByIdentity(x) for x in leaves)
+        self._rest: Any = treedef, tuple(None if isinstance(x, jax.core.Tracer) else ByIdentity(x) for x in leaves)
 
     @property
     def value(self) -> T:

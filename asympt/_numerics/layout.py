@@ -91,9 +91,12 @@ class Layout:
 
     def select(self, values: Mapping[str, Any], what: str, aliases: Iterable[str] = ()) -> tuple[np.ndarray, Any]:
         """Flat positions and values from a dict whose keys name whole arrays or single elements."""
-        places = {name: ((), slice(i, i + 1)) for names in (aliases, self.names) for i, name in enumerate(names)}
+        places: dict[str, Any] = {
+            name: ((), slice(i, i + 1)) for names in (aliases, self.names) for i, name in enumerate(names)
+        }
         places |= {path_name(path, self.root): (shape, place) for path, shape, place in self.blocks}
-        positions, parts = [], []
+        positions: list[int] = []
+        parts = []
         xp = jnp if is_traced(values) else np
         for path, value in jax.tree.flatten_with_path(dict(values), is_leaf=lambda x: not isinstance(x, dict))[0]:
             name = path_name(path_keys(path), self.root)

@@ -17,7 +17,7 @@ from .tuning import bind
 _WORTH_SUBSTITUTING = 1024
 
 
-def _stand_in(name: str, implementation: Callable[..., Any]) -> Primitive:
+def _stand_in(name: str, implementation: Any) -> Primitive:
     primitive = Primitive(f"asympt_{name}")
     primitive.def_abstract_eval(lambda *avals, **_: max(avals, key=lambda aval: aval.ndim))
     mlir.register_lowering(primitive, mlir.lower_fun(implementation, multiple_results=False))

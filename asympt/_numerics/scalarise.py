@@ -87,7 +87,8 @@ def _broadcast_in_dim(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, *
 
 
 def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> np.ndarray:
-    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+    cuts: Any = *map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...
+    return x[cuts]
 
 
 _REARRANGEMENTS: dict[str, Callable[..., Any]] = {
@@ -137,7 +138,8 @@ class Scalariser:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
 
         def read(var: Any) -> np.ndarray:
-            return self.constants(var.val, var.aval.dtype) if isinstance(var, Literal) else values[var]
+            aval = var.aval
+            return self.constants(var.val, aval.dtype) if isinstance(var, Literal) else values[var]
 
         for eqn in jaxpr.eqns:
             avals = [v.aval for v in eqn.outvars]

@@ -91,7 +91,7 @@ def smooth(
     def call(fn: Callable[..., Array], *args: Node) -> Node:
         with jax.core.eval_context():
             jaxpr = jax.make_jaxpr(fn)(*[np.float64(0)] * len(args))
-        node: Node = scalariser.call(jaxpr, [array_of([arg], ()) for arg in args])[0][()]
+        node: Node = scalariser.call(jaxpr, [array_of([arg], ()) for arg in args])[0].item()
         return node
 
     def sides(switch: Switch, nodes: Sequence[Node]) -> list[list[Node]]:

@@ -49,7 +49,8 @@ _call_jitted = jax.jit(_call, static_argnums=(0, 1))
 
 def _compile(fn: Callable[..., Any], arrays: list[Any], device: Any) -> Callable[..., Any]:
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
-    jaxpr, treedef = for_device(closed.jaxpr, device), jax.tree.structure(shapes)
+    jaxpr = for_device(closed.jaxpr, device)
+    treedef: Any = jax.tree.structure(shapes)
     # Passed as arguments, constants are neither copied into the program nor folded at compile time.
     constants = [jax.device_put(c, device) for c in closed.consts]
     threaded = any(np.size(a) >= _THREADED_FROM for a in [*arrays, *constants])
@@ -80,7 +81,7 @@ def staged(fn: Callable[P, T]) -> Callable[P, T]:
         if not is_eager():
             return _call_jitted(fn, structure, arrays)
         device = tuning.default_device()
-        key = fn, structure, device, tuple((a.shape, a.dtype, getattr(a, "weak_type", False)) for a in arrays)
+        key: Any = fn, structure, device, tuple((a.shape, a.dtype, getattr(a, "weak_type", False)) for a in arrays)
 
         def run_as(version: str, body: Callable[[list[Any]], Any]) -> Any:
             compiled = _COMPILED.get((version, key))

@@ -177,7 +177,8 @@ class Rows:
             for pair, node in pairs.items()
             if node is not self.formula.graph.zero
         }
-        parts, places = [], []
+        parts: list[Array] = []
+        places = []
         for (a, b), (part, index) in blocks.items():
             first = sum(p.size for p in parts)
             parts.append(part)

@@ -87,7 +87,7 @@ class _Trials:
     def _draw(self, *, whole: bool) -> np.ndarray:
         rng = self._rng
         kinds = [rng.random(_TRIALS), rng.random(_TRIALS), rng.normal(size=_TRIALS), 3 * rng.exponential(size=_TRIALS)]
-        kinds += [rng.integers(0, 2, _TRIALS), rng.integers(0, 5, _TRIALS)] * whole
+        kinds += [rng.integers(0, stop, _TRIALS).astype(float) for stop in (2, 5) if whole]
         return np.choose(rng.integers(len(kinds), size=_TRIALS), kinds)
 
     def values(self, nodes: Sequence[Node], predicted: np.ndarray) -> np.ndarray:

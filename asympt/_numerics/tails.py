@@ -37,10 +37,11 @@ def critical_value(level: Any, df: Any | None) -> Any:
 
         return -scipy.special.stdtrit(np.asarray(df), tail)
 
+    freedom = lax.stop_gradient(jnp.asarray(df, float))
+
     def refine(_: int, t: Array) -> Array:
         # Newton's method on log-log axes, where the tail is concave and soon straight.
-        area = _t_tails(t, df)
-        return t * jnp.exp(jnp.log(area / (2 * tail)) * area / (2 * t * stats.t.pdf(t, df)))
+        area = _t_tails(t, freedom)
+        return t * jnp.exp(jnp.log(area / (2 * tail)) * area / (2 * t * stats.t.pdf(t, freedom)))
 
-    df = lax.stop_gradient(jnp.asarray(df, float))
-    return lax.fori_loop(0, 8, refine, normal + (normal**3 + normal) / (4 * df))
+    return lax.fori_loop(0, 8, refine, normal + (normal**3 + normal) / (4 * freedom))

@@ -46,7 +46,7 @@ def measure_gaps(objective: Objective, theta: Array) -> Gaps:
         predicted = formula.predict(theta, inputs)
         nodes = [*gaps, *(node for slopes in formula.slopes(gaps) for node in slopes)]
         values, *rates = jnp.stack(formula.at(nodes, predicted, inputs)).reshape(-1, len(gaps))
-        return values, sum(jnp.abs(rate * p) for rate, p in zip(rates, predicted, strict=True))
+        return values, jnp.abs(jnp.stack(predicted)) @ jnp.abs(jnp.stack(rates))
 
     values, sizes = objective.map_rows(of_row)
     resolution = 1e-14 * mean_over_rows(objective, sizes)

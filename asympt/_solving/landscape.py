@@ -63,9 +63,9 @@ class Landscape(NamedTuple):
                 terms = weigh(part.terms(natural(u)), part.weights)
                 return jnp.sum(terms), (jnp.sum(terms), jnp.sum(jnp.abs(terms)))
 
-            gradient, bend, sizes = jax.linearize(jax.grad(total, has_aux=True), u, has_aux=True)
+            gradient, bend, (value, magnitude) = jax.linearize(jax.grad(total, has_aux=True), u, has_aux=True)
             curvature = -jax.vmap(bend, 1)(directions) @ directions
-            return Local(*sizes, gradient, (curvature + curvature.T) / 2)
+            return Local(value, magnitude, gradient, (curvature + curvature.T) / 2)
 
         def squares(part: Objective) -> Local:
             root = None if part.weights is None else jnp.sqrt(part.weights)
