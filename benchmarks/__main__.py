@@ -7,6 +7,7 @@ import json
 import pkgutil
 import platform
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -55,6 +56,8 @@ def main():
     parser.add_argument("--json", type=Path, help="file to write the results to")
     options = parser.parse_args()
 
+    # The peers' notices would break up the table, and cost them time.
+    warnings.simplefilter("ignore", FutureWarning)
     machine, rows = _machine(), []
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
     print("\n| Work | asympt | Peer | Peer's time | Ratio | Difference |\n|---|---|---|---|---|---|")

@@ -145,7 +145,9 @@ class Engine:
         largest = self._short.largest
         if device.platform == "cpu":
             # Below a few lanes, the cost of starting each small operation dominates.
-            fitting = max(_CPU_BLOCK_ELEMENTS / largest, min(16, 16 * _CPU_BLOCK_ELEMENTS / largest))
+            fitting = max(
+                _CPU_BLOCK_ELEMENTS / largest, min(32 if largest <= 1024 else 16, 16 * _CPU_BLOCK_ELEMENTS / largest)
+            )
             return min(_power_of_two_below(1.5 * fitting), 256)
         memory = (device.memory_stats() or {}).get("bytes_limit", 2**33)
         full = min(_power_of_two_below(memory / _GPU_BYTES_PER_ELEMENT / largest), 2**18)

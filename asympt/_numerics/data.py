@@ -250,6 +250,8 @@ class Table:
 
     def position(self, key: Any) -> int:
         """Where the column `row[key]` lies among `columns`."""
+        if isinstance(key, list):
+            raise TypeError(f"One column name is needed, not {key!r}. Gather columns with ap.Data(frame, x={key!r}).")
         positions = self.treedef.unflatten(range(len(self.columns)))
         if isinstance(positions, tuple | list):
             positions = positions._asdict() if hasattr(positions, "_asdict") else dict(enumerate(positions))

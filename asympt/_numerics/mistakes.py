@@ -41,7 +41,7 @@ def explained(error: Exception, what: str, layout: Layout, table: Table, whole: 
     parameters = ", ".join(f"{path_name(path, 'theta')} {shape}" for path, shape, _ in layout.blocks[:12])
     row = ", ".join(f"{column.name} {column.shape[1:]}" for column in table.columns[:12])
     return (ValueError if isinstance(error, ValueError) else TypeError)(
-        f"The {what} failed: {error} It was given parameters shaped like `init`, [{parameters}], and "
+        f"The {what} failed: {str(error).rstrip('.')}. It was given parameters shaped like `init`, [{parameters}], and "
         + ("the whole sample, with rows" if whole else "ONE row of the data, indexed by name or position,")
         + f" of shape [{row}]."
     )

@@ -21,8 +21,8 @@ def _accepted(name: str, value: Any) -> bool:
 def _cpu_options(threaded: bool, hasty: bool) -> dict[str, Any]:
     wanted: dict[str, Any] = {
         "xla_cpu_prefer_vector_width": 512,
-        # The kernel library beats XLA only at matrix products, and it waits on a pool of threads for them.
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" if threaded else "",
+        # The kernel library beats XLA at matrix products, and at nothing else.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         # Without tree reductions, a sum over rows runs in the loop that computes its terms.
         "xla_disable_hlo_passes": "tree_reduction_rewriter" + ("" if threaded else ",cpu-parallel-task-assigner"),
     }

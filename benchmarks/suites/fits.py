@@ -27,7 +27,8 @@ def _ours(x, y, cov="sandwich"):
 def _statsmodels(x, y, cov_type="HC0", **cov_kwds):
     import statsmodels.api as sm
 
-    result = sm.Logit(y, x, check_rank=False, hasconst=True).fit(tol=1e-5, cov_type=cov_type, cov_kwds=cov_kwds, disp=0)
+    options = {"cov_kwds": cov_kwds} if cov_kwds else {}
+    result = sm.Logit(y, x, check_rank=False, hasconst=True).fit(tol=1e-5, cov_type=cov_type, disp=0, **options)
     return result.params, result.bse
 
 
@@ -90,7 +91,7 @@ def quantile():
     for n in (501, 100_001):
         x = _logistic_data(n, 5)[0]
         y = x.sum(1) + np.random.default_rng(1).standard_t(3, n)
-        peers = {"statsmodels": lambda x=x, y=y: QuantReg(y, x).fit(p_tol=1e-9, max_iter=10_000).params}
+        peers = {"statsmodels": lambda x=x, y=y: QuantReg(y, x).fit(p_tol=1e-10, max_iter=10_000).params}
         ours = lambda x=x, y=y: np.asarray(ap.fit(problem, (x, y), np.zeros(5)).params)
         yield from _compare(f"median regression, {n:,} × 5", ours, peers)
 

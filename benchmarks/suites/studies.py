@@ -19,7 +19,7 @@ def _ours(workload):
     estimators = {"fit": lambda data: ap.fit(problem, data, workload.start, cov="sandwich")}
 
     def run(reps):
-        return len(ap.simulate(workload.generate, estimators, reps=reps).ok["fit"])
+        return len(ap.simulate(workload.generate, estimators, reps=reps, progress=False).ok["fit"])
 
     began = time.perf_counter()
     study = ap.simulate(workload.generate, estimators, reps=_CHECKED)
