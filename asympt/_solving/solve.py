@@ -1,14 +1,16 @@
 """The solver's entry point, and the derivative of its answer."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import jaxprs_in_params
 
 from .._numerics import lanes
-from .._numerics.linalg import with_identity
+from .._numerics.linalg import irregular, with_identity
 from .._numerics.staging import is_traced
 from .._numerics.sums import stored
 from .kernel_bread import kink_bread, measure_gaps
@@ -57,6 +59,17 @@ def solve(task: Task) -> Solution:
     return with_implicit_derivative(lanes.escalate(settled, quick, thorough), task)
 
 
+def _may_tie(jaxpr: Any) -> bool:
+    """Whether it has an `abs`, `maximum` or `minimum`, and no exact comparison that may guard a division by θ."""
+
+    def primitives(jaxpr: Any) -> set[str]:
+        inner = [primitives(part) for eqn in jaxpr.eqns for part in jaxprs_in_params(eqn.params)]
+        return {eqn.primitive.name for eqn in jaxpr.eqns}.union(*inner)
+
+    names = primitives(jaxpr)
+    return bool(names & {"abs", "max", "min"}) and not ("eq" in names and "div" in names)
+
+
 def sums_at(task: Task, theta: Array) -> Sums:
     """A pass at any θ, with a bread that includes the kinks' share and is right at special values of θ."""
     objective, program = task.objective, task.objective.program
@@ -68,6 +81,10 @@ def sums_at(task: Task, theta: Array) -> Sums:
             return sums
         return sums._replace(bread=sums.bread + kink_bread(objective, theta, measure_gaps(objective, theta)))
 
+    if program.formula is None and _may_tie(program.trace.jaxpr):
+        # JAX breaks the ties of `abs` and `maximum` at zero inconsistently, so a start of zeros is moved off them.
+        tied = (theta == 0) & jnp.isfinite(jnp.sum(objective.total(lax.stop_gradient(theta))))
+        theta = theta + jnp.where(tied, 1e-30 * irregular(len(theta)), 0.0)
     first_row = objective.captured, [column[0] for column in objective.columns]
     return across_special_values(program, first_row, theta, with_kinks)
 

@@ -98,6 +98,11 @@ def test_switches_that_break_nothing_change_nothing(logpdf):
     assert_allclose([fit.params, fit.se], [np.log(3), np.sqrt(4 / 3)], rtol=1e-9)
 
 
+def test_one_step_from_a_tie_on_the_general_path():
+    problem = ap.Joint(lambda t, y: y * t - _softplus(t))
+    assert_allclose(ap.one_step(problem, [0, 1, 1, 1], 0.0).params, 1.0, rtol=1e-12)
+
+
 def not_regular(*args):
     with pytest.warns(ap.FitWarning, match="not regular"):
         fit = ap.fit(*args)
