@@ -20,6 +20,7 @@ from .solution import Solution, Task, interior_solution
 from .status import Status
 
 _MAX_PASSES = 40
+_CAUTIOUS_PASSES = 10
 _SUBSAMPLE = 8192
 # On the squared length of the step in standard errors. The step is then taken too, which squares it again.
 _TOLERANCE = 1e-17
@@ -34,9 +35,9 @@ class Linearisation(NamedTuple):
     inflation: Array
 
 
-def linearise(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> Linearisation:
-    """Carries a pass over to the box, or with `free_scale` on to the chart's unconstrained coordinates."""
-    chart, free, maximises = task.chart, task.free, task.objective.program.maximises
+def _carried(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> tuple[Array, Array]:
+    """Score and bread in the box, or with `free_scale` in the chart's unconstrained coordinates."""
+    chart, maximises = task.chart, task.objective.program.maximises
     score, bread = sums.score, sums.bread
     if not chart.is_identity:
         jacobian = chart.jacobian(u)
@@ -49,7 +50,13 @@ def linearise(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> Linearis
         bread = bread * slope[None, :]
         if maximises:
             score, bread = score * slope, bread * slope[:, None] - np.eye(len(u)) * (score * bend)[None, :]
+    return score, bread
 
+
+def linearise(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> Linearisation:
+    """Carries a pass over to the box, or with `free_scale` on to the chart's unconstrained coordinates."""
+    free, maximises = task.free, task.objective.program.maximises
+    score, bread = _carried(task, u, sums, free_scale=free_scale)
     if maximises:
         bread = with_identity(bread, free)
         inverse, definite = positive_inverse(bread)
@@ -131,6 +138,11 @@ def _iterate(task: Task, sums_at: Passes, active: Array, tolerance: Array | None
         sums = sums_at(chart.natural(u))
         score, inverse, inflation = linearise(task, u, sums, free_scale=True)
         step, value = matmul(inverse, score), value_of(task, sums)
+        if sums.spread is None and len(z) > 1 and tolerance is None:
+            # Far from a maximum the cross terms mislead, and can throw a mixture into a spurious one.
+            early = jnp.isinf(inflation) & (state.passes < _CAUTIOUS_PASSES)
+            own = jnp.abs(diagonal(_carried(task, u, sums, free_scale=True)[1]))
+            step = jnp.where(early, jnp.where(score == 0, 0.0, 0.7 * score / own), step)
         if sums.spread is None:
             scale = jnp.minimum(jnp.abs(value) / count, largest_scale) + 1e-300
             unit = jnp.sqrt(scale * diagonal(inverse))

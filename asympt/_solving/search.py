@@ -46,8 +46,17 @@ def _reached_bounds(landscape: Landscape, end: Climb) -> Array:
     pushed = distance_to_bound(landscape, u, local.gradient) <= gap
     curved = diagonal(local.curvature) * 1e-12 * local.magnitude >= local.gradient**2
     # A parameter with no effect is not on a bound merely because reaching one would cost nothing.
-    near = gap * end.steepest <= 1e-4 * jnp.sqrt(local.magnitude)
+    near = gap <= 1e-4 * jnp.maximum(end.roamed, jnp.abs(landscape.task.start - chart.nearest_bound(u)))
+    near |= gap * jnp.maximum(end.steepest / jnp.sqrt(local.magnitude), 1.0) <= 1e-10
     return landscape.task.movable & (change <= 1e-10 * local.magnitude) & (pushed | curved) & near
+
+
+def pulled_off_bound(landscape: Landscape, summit: Summit) -> Array:
+    """Whether a coordinate that is held on its bound would gain by leaving it."""
+    chart, local = landscape.task.chart, summit.local
+    inwards = jnp.where(chart.nearest_bound(summit.u) == chart.lower, local.gradient, -local.gradient)
+    held = landscape.task.movable & ~summit.frame.free
+    return jnp.any(held & (inwards / summit.frame.scale > 1e-4 * jnp.sqrt(local.magnitude)))
 
 
 def _jolted(landscape: Landscape, u: Array, direction: Array, floor: Array) -> Array:
@@ -71,7 +80,9 @@ def _revived(landscape: Landscape, best: Summit) -> Array:
     own = jnp.abs(diagonal(best.frame.inverse.T @ best.local.curvature @ best.frame.inverse))
     idle = best.frame.free & (own * (best.u**2 + (best.u - task.start) ** 2 + 1) < 1e-12 * best.local.magnitude)
     donors = (family[:, None] == family[None, :]) & (best.frame.free & ~idle)[None, :]
-    copied = best.u[jnp.argmax(donors, 1)]
+    donor = jnp.argmax(donors, 1)
+    # An exact copy would be a saddle, so it is set off by part of what one row can tell apart.
+    copied = best.u[donor] + 0.5 * irregular(len(donor)) * jnp.sqrt(task.objective.count / own[donor])
     usable = idle & jnp.any(donors, 1) & task.chart.inside(copied)
     emptied = ~best.frame.free | (
         jnp.abs(best.u - task.chart.nearest_bound(best.u)) < 1e-6 * jnp.abs(best.u - task.start)
@@ -128,6 +139,7 @@ def search(landscape: Landscape, fallback: Array, active: Array) -> Summit:
         slope = end.local.gradient @ frame.directions
         stretch = jnp.max(jnp.abs(frame.directions) * frame.scale[:, None])
         clear = (bends[0] > 0.5) & (bends[-1] < 2) & (stretch < 1e5) & (slope @ slope <= 1e-16 * end.local.magnitude)
+        clear &= ~pulled_off_bound(landscape, summit)
         if task.objective.program.form == "equations":
             clear &= -end.local.value < 1e-12
         return _State(best, summit, state.climbs + 1, state.running & ~(second & clear & improved))

@@ -46,12 +46,14 @@ def plain_frame(free: Array) -> Frame:
 
 
 class Climb(NamedTuple):
-    """Where a climb ended. `drift` is its last move with a real gain, and `steepest` the largest scales met."""
+    """Where a climb ended. `drift` is its last move with a real gain, `steepest` the largest scales met,
+    and `roamed` how far each coordinate has been from its start."""
 
     u: Array
     local: Local
     drift: Array
     steepest: Array
+    roamed: Array
 
 
 def distance_to_bound(landscape: Landscape, u: Array, gradient: Array) -> Array:
@@ -132,7 +134,8 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
         unknown = 1e-3 * jnp.sqrt(new.magnitude + 1e-200) / jnp.where(start == 0, 1.0, jnp.abs(start))
         steepest = jnp.where(steepest > 0, steepest, unknown)
         drift = jnp.where(~first & (gain > 1e-11 * magnitude), state.trial - old.u, old.drift)
-        best = lanes.choose(accepted, Climb(state.trial, new, drift, steepest), old)
+        roamed = jnp.maximum(old.roamed, jnp.abs(state.trial - start))
+        best = lanes.choose(accepted, Climb(state.trial, new, drift, steepest, roamed), old)
 
         grown = jnp.where(ratio > 0.75, jnp.maximum(state.radius, 2.5 * state.length), state.radius)
         radius = jnp.where(accepted & (ratio > 0.25), grown, jnp.where(accepted, 0.5, 0.25) * state.length)
@@ -162,7 +165,7 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
         return _State(best, trial, expected, jnp.linalg.norm(step), radius, state.trials + 1, running)
 
     zeros, zero = jnp.zeros_like(start), jnp.zeros(())
-    blank = Climb(start, Local(zero - np.inf, zero, zeros, jnp.outer(zeros, zeros)), zeros, zeros + 1)
+    blank = Climb(start, Local(zero - np.inf, zero, zeros, jnp.outer(zeros, zeros)), zeros, zeros + 1, zeros)
     return lax.while_loop(
         lambda state: (state.trials < _MAX_TRIALS) & lanes.any_lane(state.running),
         advance,

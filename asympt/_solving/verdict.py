@@ -7,7 +7,7 @@ from jax import lax
 from .._numerics.linalg import diagonal
 from .._numerics.precision import EPS
 from .landscape import Landscape
-from .search import Summit
+from .search import Summit, pulled_off_bound
 from .solution import Solution
 from .status import Status, first_status
 
@@ -41,6 +41,7 @@ def judge(landscape: Landscape, summit: Summit) -> Solution:
     # Rows' scores must cancel. On separated data they all have one sign, however small they become.
     resolution = 64 * EPS * jnp.sqrt(inflation * jnp.sum((frame.scale * u) ** 2)) / frame.scale
     stationary = jnp.all(jnp.abs(step) <= 1e-5 * jnp.sqrt(diagonal(variance)) + resolution)
+    stationary &= ~pulled_off_bound(landscape, summit)
 
     dispersion = objective.mass / objective.count if program.is_likelihood else jnp.max(diagonal(meat))
     reach = jnp.sqrt(dispersion + jnp.sum((1e-10 * frame.scale * u) ** 2) + 1e-200)

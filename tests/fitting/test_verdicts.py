@@ -92,6 +92,15 @@ def test_mixture_leaves_the_saddle_of_equal_components(flat):
     assert fit.ok and fit.loglik > norm.logpdf(y, y.mean(), y.std()).sum() + 1
 
 
+@pytest.mark.parametrize("means", [(0, 0), (0, 1), (50, 80), (60, 61)])
+def test_mixture_from_starts_in_the_wrong_units(means):
+    rng = np.random.default_rng(2)
+    y = np.r_[rng.normal(55, 6, 100), rng.normal(80, 6, 170)]
+    best = ap.fit(MIXTURE, y, {"p": 0.4, "mu": [55, 80], "sd": [6, 6]})
+    fit = ap.fit(MIXTURE, y, {"p": 0.5, "mu": list(means), "sd": [1, 1]})
+    assert_allclose(fit.loglik, best.loglik, rtol=1e-12)
+
+
 def test_collapsing_component_is_not_ok():
     y = np.r_[np.random.default_rng(3).normal(size=30), 8.0]
     failing(ap.Status.NO_MAXIMUM, r"sd\[1\]", MIXTURE, y, {"p": 0.9, "mu": [0.0, 8.0], "sd": [1.0, 0.1]})
@@ -208,3 +217,18 @@ def test_a_start_that_nearly_overflows():
     model = ap.Model(lambda b, row: row["y"] * (row["x"] @ b) - jnp.exp(row["x"] @ b))
     near, far = (ap.fit(model, data, np.full(2, start)) for start in (0.0, 0.1))
     assert_allclose([far.params, far.se], [near.params, near.se], rtol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::asympt.FitWarning")
+def test_bounded_least_squares_equals_scipy():
+    from scipy.optimize import lsq_linear
+
+    problem = ap.LeastSquares(lambda b, row: row[1] - row[0] @ b, constraints=ap.interval(0, 2))
+    rng = np.random.default_rng(9)
+    for _ in range(150):
+        x = (rng.normal(size=(30, 4)) + 2 * rng.normal(size=(30, 1))) * 10.0 ** rng.integers(-1, 2, 4)
+        y = x @ rng.normal(1, 1.5, 4) + rng.normal(size=30)
+        fit = ap.fit(problem, (x, y), rng.choice([0, 0.3, 1, 2], 4))
+        exact = lsq_linear(x, y, (0, 2), method="bvls", tol=1e-14)
+        assert fit.status == (ap.Status.BOUNDARY if exact.active_mask.any() else ap.Status.OK)
+        assert_allclose(fit.params, exact.x, atol=1e-7)
