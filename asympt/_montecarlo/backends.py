@@ -1,11 +1,16 @@
 """Where a study's chunks are computed: in this process, or by the workers of an executor."""
 
 import hashlib
+import io
+import pkgutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
+
+import jax.numpy as jnp
 
 from .._numerics.fingerprint import Cache
 from .._numerics.precision import require_float64
@@ -68,15 +73,30 @@ def _work(token: str, packed: bytes, fn: Callable[..., T], *args: Any) -> T:
     return fn(received[0], received[1].mine(), *args)
 
 
+def _pack(experiment: Experiment) -> bytes:
+    # The standard pickle cannot carry lambdas or closures.
+    import cloudpickle
+
+    class Packer(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            # A compiled function such as jnp.median would otherwise be sent by value, with JAX's internals.
+            if isinstance(value, type(jnp.median)):
+                module, name = (getattr(value, key, "") for key in ("__module__", "__name__"))
+                if module.startswith("jax.") and getattr(sys.modules.get(module), name, None) is value:
+                    return pkgutil.resolve_name, (f"{module}:{name}",)
+            return super().reducer_override(value)
+
+    buffer = io.BytesIO()
+    Packer(buffer).dump(experiment)
+    return buffer.getvalue()
+
+
 class Remote(Backend):
     """Each piece of work has a thread here that waits for it, so local and remote runs share one scheduler."""
 
     def __init__(self, experiment: Experiment, executor: Any) -> None:
-        import cloudpickle
-
         try:
-            # The standard pickle cannot carry lambdas or closures.
-            self._packed: Any = cloudpickle.dumps(experiment)
+            self._packed: Any = _pack(experiment)
         except Exception as error:
             raise TypeError(f"The study's functions refer to something that workers cannot be sent: {error}") from error
         self._token, self._executor = hashlib.sha256(self._packed).hexdigest(), executor
