@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ._numerics import samplers
+from ._numerics.no_derivative import refusing_derivatives
 from ._numerics.precision import require_float64
 from ._numerics.rejection import Stream
 from ._numerics.staging import is_traced, staged
@@ -39,14 +39,7 @@ class _Law(NamedTuple):
     stand_ins: tuple[float, ...]
 
 
-@jax.custom_jvp
-def _not_differentiable(x: Array) -> Array:
-    return x
-
-
-@_not_differentiable.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise TypeError("Draws of ap.random have no derivative with respect to their parameters.")
+_not_differentiable = refusing_derivatives("Draws of ap.random have no derivative with respect to their parameters.")
 
 
 @functools.cache

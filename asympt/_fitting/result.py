@@ -276,9 +276,7 @@ def warned(fit: T) -> T:
 
 
 def _assembled(numbers: Numbers, setting: Setting, method: Method, covariance: Covariance) -> Fit:
-    # Type checkers take the base class's abstract variables for fields.
-    fields: Any = setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))
-    return warned(Fit(*fields))
+    return warned(Fit(setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))))
 
 
 def make_fit(method: Method, setting: Setting, cov: Any) -> Fit:

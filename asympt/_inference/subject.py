@@ -18,6 +18,7 @@ from .._fitting.method import Method, Newton, Outcome
 from .._fitting.result import Fit, finish
 from .._numerics import lanes
 from .._numerics.linalg import diagonal, positive_inverse, sandwich, with_identity
+from .._numerics.no_derivative import refusing_derivatives
 from .._numerics.staging import is_eager, is_traced
 from .._solving.newton import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
@@ -128,14 +129,9 @@ def _unpack(fit: Fit) -> Subject:
     return Subject(task, fit.solution, method, fit.covariance, *numbers, maybe_on_bound, maybe_irregular)
 
 
-@jax.custom_jvp
-def _constant(x: Array) -> Array:
-    return x
-
-
-@_constant.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise TypeError("A result of restricted fits cannot be differentiated. Use jax.lax.stop_gradient on the fit.")
+_constant = refusing_derivatives(
+    "A result of restricted fits cannot be differentiated. Use jax.lax.stop_gradient on the fit."
+)
 
 
 def refuse_derivatives(subject: Subject, restriction: Restriction) -> None:
