@@ -6,7 +6,7 @@ Importing this package turns on JAX's float64. Everything else is loaded on firs
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._numerics.precision import enable_float64
+from ._compiling.precision import enable_float64
 
 enable_float64()
 

@@ -3,10 +3,9 @@
 from ._covariance.cluster import Cluster
 from ._covariance.hac import HAC
 from ._fitting.batches import fit_batches
-from ._fitting.checks import check
+from ._fitting.checkup import check
 from ._fitting.estimate import Estimate
 from ._fitting.fit import fit, multistart
-from ._fitting.grouped import Grouped
 from ._fitting.information import expected_information, observed_information, scores
 from ._fitting.one_step import one_step
 from ._fitting.result import Fit
@@ -29,6 +28,9 @@ from ._inference.profiles import (
     score_interval,
 )
 from ._inference.result import Test
+from ._inputs.data import Data
+from ._inputs.domains import counts, finite, interval, ordered, positive, positive_definite, real, simplex
+from ._inputs.grouped import Grouped
 from ._integration.random_effects import integrate
 from ._laws.base import Law
 from ._laws.exponential_family import ExponentialFamily
@@ -37,8 +39,6 @@ from ._laws.model import Model
 from ._montecarlo.external import External
 from ._montecarlo.simulate import simulate
 from ._montecarlo.study import Study, load_study
-from ._numerics.data import Data
-from ._numerics.domains import counts, finite, interval, ordered, positive, positive_definite, real, simplex
 from ._solving.problems import Criterion, Equations, Joint, LeastSquares, Moments
 from ._solving.status import FitWarning, Status
 

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ._compiling.no_derivative import refusing_derivatives
+from ._compiling.precision import require_float64
+from ._compiling.staging import is_traced, staged
 from ._functions import variates
 from ._functions.rejection import Stream
-from ._numerics.arguments import whole_number
-from ._numerics.no_derivative import refusing_derivatives
-from ._numerics.precision import require_float64
-from ._numerics.staging import is_traced, staged
+from ._inputs.arguments import whole_number
 
 __all__ = ["beta", "binomial", "chisquare", "gamma", "negative_binomial", "poisson", "t", "truncated_normal"]
 

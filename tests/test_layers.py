@@ -9,13 +9,16 @@ from pathlib import Path
 import asympt
 
 LAYERS = [
-    {"_numerics"},
+    {"_jaxprs", "_reporting"},
+    {"_compiling"},
+    {"_inputs", "_numerics"},
     {"_functions"},
     {"_derivatives"},
     {"_integration"},
     {"_solving"},
     {"_laws"},
     {"_covariance"},
+    {"_checks"},
     {"_fitting"},
     {"_montecarlo"},
     {"_inference", "special", "random", "models", "theory", "decision", "bayes", "highdim"},

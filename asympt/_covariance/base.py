@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.data import Table
+from .._compiling.record import Record
+from .._inputs.data import Table
 from .._numerics.linalg import diagonal
-from .._numerics.record import Record
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._numerics.layout import not_found
+from .._inputs.layout import not_found
 from .base import Covariance
 from .expected import Expected
 from .independent import Heteroskedastic

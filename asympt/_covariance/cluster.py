@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_traced
 from .._derivatives.sums import weigh
-from .._numerics.data import Table
-from .._numerics.staging import is_traced
+from .._inputs.data import Table
+from .._inputs.labels import label_codes
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
@@ -23,20 +24,6 @@ _CORRECTIONS = {
     "regression": "times G/(G-1) and (n-1)/(n-k)",
     "none": "no small-sample factor",
 }
-
-
-def label_codes(labels: Any) -> Any:
-    """Equal labels as equal integers from 0, below the number of rows."""
-    if is_traced(labels):
-        return jnp.searchsorted(jnp.sort(labels), labels).astype(int)
-    if labels.dtype.kind in "iuf":
-        return np.unique(labels, return_inverse=True)[1]
-    import pandas as pd
-
-    codes = pd.factorize(labels)[0]
-    if np.any(codes < 0):
-        raise ValueError(f"The labels are missing in row {np.argmax(codes < 0)}.")
-    return codes
 
 
 class Cluster(Robust):
@@ -63,7 +50,7 @@ class Cluster(Robust):
     def bind(self, problem: Problem, table: Table, objective: Objective) -> Covariance:
         if problem.whole_sample and objective.length != table.n:
             raise ValueError(f"Clusters need a term for each row, but there are {objective.length} for {table.n} rows.")
-        ways = [label_codes(table.beside(ids, "cluster ids").cells(labels=True)) for ids in self.ids]
+        ways = [label_codes(table.aligned(ids, "cluster ids").cells(labels=True)) for ids in self.ids]
         if any(not is_traced(codes) and codes.max() == 0 for codes in ways):
             raise ValueError("There is only one cluster, so there is no variation between clusters to measure.")
         groupings = []

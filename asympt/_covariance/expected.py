@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.data import Table
 from .._laws.fisher import Fisher, make_fisher
-from .._numerics.data import Table
 from .._numerics.linalg import MAX_INFLATION, diagonal
 from .._solving.linearisation import invert_information
 from .._solving.objective import Objective

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.staging import is_traced
 from .._derivatives.sums import weigh
-from .._numerics import lanes
-from .._numerics.data import Table
-from .._numerics.staging import is_traced
+from .._inputs.data import Table
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
@@ -116,7 +116,9 @@ class HAC(Robust):
             return jnp.where(lag > 0, kernel.weight(jnp.abs(lag) / bandwidth), 0.5 * (lag == 0))
 
         in_band, by_fft = (functools.partial(way, rows.T, weight) for way in (_smoothed_in_band, _smoothed_by_fft))
-        half = (lax.cond(lanes.any_lane(bandwidth > _BAND), by_fft, in_band) if kernel.truncated else by_fft()) @ rows
+        half = (
+            lax.cond(batching.any_in_batch(bandwidth > _BAND), by_fft, in_band) if kernel.truncated else by_fft()
+        ) @ rows
         return Variance(half + half.T, detail=lags)
 
     def estimate(self, task: Task, solution: Solution) -> Variance:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._derivatives.sums import weigh
-from .._numerics.data import Table
+from .._inputs.data import Table
 from .._numerics.linalg import MAX_INFLATION
 from .._solving.linearisation import invert_information
 from .._solving.objective import Objective

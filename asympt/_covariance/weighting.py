@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.record import Record
 from .._derivatives.sums import weigh
 from .._numerics.linalg import MAX_INFLATION, diagonal, sandwich, unit_diagonal
-from .._numerics.record import Record
 from .._solving.objective import Objective
 from .._solving.program import Program
 from .._solving.solution import Solution, Task

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from .._numerics.staging import laid_out, stored
+from .._compiling.staging import laid_out, stored
 
 # A design of more columns than this is left as it is, for matrix products.
 _NARROW = 24

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from .._numerics.tuning import bind
+from .._jaxprs.interpreter import bind
 
 
 def _is_unchecked(eqn: Any) -> bool:

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from .._numerics.data import Column, Table
-from .._numerics.layout import Layout, not_found, path_name
+from .._inputs.data import Column, Table
+from .._inputs.layout import Layout, not_found, path_name
 
 TRACING_ERRORS = (
     jax.errors.ConcretizationTypeError,

@@ -7,11 +7,11 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from .._numerics.closure import Closure, close
-from .._numerics.fingerprint import Cache
-from .._numerics.layout import Layout
-from .._numerics.record import Record
-from .._numerics.staging import is_eager, staged
+from .._compiling.cache import Cache
+from .._compiling.closure import Closure, close
+from .._compiling.record import Record
+from .._compiling.staging import is_eager, staged
+from .._inputs.layout import Layout
 from .indexing import has_indexing, with_strays_shifted
 from .mistakes import explained, refuse_index_past_end
 from .tracing import Trace, trace

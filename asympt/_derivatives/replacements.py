@@ -13,7 +13,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from .._functions.gamma_ratios import betaln
 from .._functions.incomplete import log_betainc, log_gammainc, log_gammaincc
 from .._functions.normal import log_ndtr
-from .._numerics.tuning import bind
+from .._jaxprs.interpreter import bind
 
 # All arguments but the last are shapes. While those are free of θ, JAX's own function is faster and enough.
 _LOG_OF_INCOMPLETE: dict[str, Callable[..., jax.Array]] = {

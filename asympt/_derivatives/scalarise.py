@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from .._numerics.tuning import bind
+from .._jaxprs.interpreter import bind
 from .graph import FLOAT, NATIVE, THETA, Graph, Node
 
 MAX_NODES = 40_000

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.staging import stored
+from .._compiling.staging import stored
 from .designs import Design
 from .formula import Formula, take
 from .graph import ROW, THETA, Node, evaluate, upstream
@@ -30,7 +30,7 @@ def weigh(values: Array, weights: Array | None) -> Array:
     return jnp.where(weights != 0, values * weights, 0.0)
 
 
-class Rows:
+class PreparedRows:
     """A formula on some rows. Whatever does not involve θ is computed on construction, once."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Rows:
         made = {key: Design(per_row(functools.partial(formula.design_parts, p)), reused) for key, p in designs.items()}
         self._designs = [None if p.is_parameter else made[p.coefficients] for p in formula.predictors]
 
-    def weighted(self, weights: Array | None) -> "Rows":
+    def weighted(self, weights: Array | None) -> "PreparedRows":
         rows = copy.copy(self)
         rows.weights = weights
         return rows

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from .._numerics.data import Table, as_table
-from .._numerics.layout import Layout
-from .._numerics.precision import refuse_low_precision
+from .._compiling.precision import refuse_low_precision
+from .._inputs.data import Table, as_table
+from .._inputs.layout import Layout
 from .mistakes import explained, refuse_comparison_with_text, refuse_index_past_end
 from .replacements import eval_with_replacements
 

@@ -11,28 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._checks.integrals import integration_errors, with_integration_verdict
+from .._compiling.cache import ByIdentity
+from .._compiling.precision import EPS
+from .._compiling.staging import is_eager, staged
 from .._covariance.base import Covariance
 from .._covariance.independent import Heteroskedastic
 from .._covariance.model_based import Observed
-from .._numerics.arguments import whole_number
-from .._numerics.data import NoRows, Table, as_table
-from .._numerics.fingerprint import ByIdentity
+from .._inputs.arguments import whole_number
+from .._inputs.data import NoRows, Table, as_table
+from .._inputs.padding import pad_rows, padded_length
 from .._numerics.linalg import MAX_INFLATION, diagonal, sandwich
-from .._numerics.padding import pad_rows, padded_length
-from .._numerics.precision import EPS
-from .._numerics.report import Report
-from .._numerics.staging import is_eager, staged
+from .._reporting.report import Report
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.objective import Objective, Sums
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve
 from .._solving.status import Status, estimate_is_valid, first_status
-from .audits import integration_errors, with_integration_verdict
 from .estimate import Estimate
 from .first_order import as_optimiser, descend, free_start
+from .inputs import FitInputs, make_objective, read_inputs
 from .result import warned
-from .setting import Setting, make_objective, make_setting
 
 _MAX_PASSES = 25
 # The passes end with a step of less than this many standard errors. It is taken, which leaves about its square.
@@ -101,13 +101,13 @@ class BatchFit(Estimate):
     shown_names: tuple[str, ...] = eqx.field(static=True)
     conventions: str = eqx.field(static=True)
 
-    def __init__(self, setting: Setting, solution: Solution, totals: _Totals, covariance: Covariance, passes: int):
-        program = setting.task.objective.program
-        cov, status = _report(setting.task, solution, totals, covariance)
+    def __init__(self, inputs: FitInputs, solution: Solution, totals: _Totals, covariance: Covariance, passes: int):
+        program = inputs.task.objective.program
+        cov, status = _report(inputs.task, solution, totals, covariance)
         super().__init__(program.layout.unravel(np.asarray(solution.theta)), cov=cov, status=status)
         self.n = int(n) if (n := float(totals.n)).is_integer() else n
         self.loglik, self.passes = float(solution.value) if program.maximises else np.nan, passes
-        self.shown_names, self.conventions = setting.labels, covariance.describe(np.nan)
+        self.shown_names, self.conventions = inputs.labels, covariance.describe(np.nan)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -131,15 +131,15 @@ def _tables(batches: Any) -> Iterator[tuple[int, Table]]:
             continue
 
 
-def _objectives(setting: Setting, batches: Any) -> Iterator[tuple[Objective, int]]:
+def _objectives(inputs: FitInputs, batches: Any) -> Iterator[tuple[Objective, int]]:
     """Each batch's objective, and its number of rows before padding."""
-    program, found = setting.task.objective.program, False
+    program, found = inputs.task.objective.program, False
     for number, table in _tables(batches):
         try:
-            if table.treedef != setting.table.treedef:
+            if table.treedef != inputs.table.treedef:
                 raise ValueError("Its columns are not those of the first batch.")
-            setting.problem.check_data(table)
-            yield make_objective(setting.problem, program.layout, table, setting.weights), table.n
+            inputs.problem.check_data(table)
+            yield make_objective(inputs.problem, program.layout, table, inputs.weights), table.n
         except (TypeError, ValueError) as error:
             raise type(error)(f"In batch {number}: {error}") from error
         found = True
@@ -253,14 +253,14 @@ def fit_batches(
     first = next(_tables(batches), None)
     if first is None:
         raise NoRows("The batches have no rows.")
-    setting = make_setting(problem, first[1], init, weights, fixed)
-    covariance, task = setting.covariance(cov), setting.task
+    inputs = read_inputs(problem, first[1], init, weights, fixed)
+    covariance, task = inputs.covariance(cov), inputs.task
     if not isinstance(covariance, Observed) and not (isinstance(covariance, Heteroskedastic) and covariance.number < 2):
         raise ValueError(f"With batches, `cov` must be 'observed', 'sandwich' or 'hc1', not {cov!r}.")
     if task.objective.program.switches:
         raise ValueError(f"The {problem.role} has kinks or jumps, so its bread cannot be summed over batches.")
 
-    read = functools.partial(_objectives, setting, batches)
+    read = functools.partial(_objectives, inputs, batches)
     u = _from_sample(task, _random_rows(read(), sample)) if solver is None else _from_optimiser(task, read(), solver)
     solution, totals, passes = _newton_passes(task, read, np.asarray(u))
-    return warned(BatchFit(setting, solution, totals, covariance, passes + 1))
+    return warned(BatchFit(inputs, solution, totals, covariance, passes + 1))

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure
+from .._compiling.record import Record
+from .._compiling.staging import is_traced, staged
 from .._derivatives.parameter_function import as_transform
 from .._functions.tails import critical_value, two_sided_tail
-from .._numerics.closure import Closure
-from .._numerics.layout import Layout, ravel
-from .._numerics.record import Record
-from .._numerics.report import Report
-from .._numerics.staging import is_traced, staged
+from .._inputs.layout import Layout, ravel
+from .._reporting.report import Report
 from .._solving.status import Status, estimate_is_valid, first_status
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.cache import ByIdentity, Cache
 from .._covariance.base import Covariance
-from .._numerics import lanes
-from .._numerics.fingerprint import ByIdentity, Cache
-from .._solving.landscape import landscape_at
+from .._solving.merit import merit_at
 from .._solving.newton import newton
 from .._solving.solution import Solution, Task
 from .._solving.solve import input_status, solve, with_implicit_derivative
@@ -66,10 +66,10 @@ class FirstOrder(Method):
     optimiser: ByIdentity[Any] = eqx.field(static=True)
 
     def _approach(self, task: Task) -> Array:
-        optimiser, landscape = self.optimiser.value, landscape_at(task, task.start)
+        optimiser, merit = self.optimiser.value, merit_at(task, task.start)
 
         def loss(z: Array) -> Array:
-            return -landscape.value(task.in_box(z)) / task.objective.mass
+            return -merit.value(task.in_box(z)) / task.objective.mass
 
         def step(state: _State) -> _State:
             z, inner, value = descend(optimiser, loss, state.z, state.inner)
@@ -81,10 +81,10 @@ class FirstOrder(Method):
             better = jnp.isfinite(value) & (value < state.lowest)
             best, lowest = jnp.where(better, state.z, state.best), jnp.where(better, value, state.lowest)
             moved = _State(z, inner, best, lowest, highest, state.steps, idle)
-            return lanes.choose(state.idle < _PATIENCE, moved, state)._replace(steps=state.steps + 1)
+            return batching.choose(state.idle < _PATIENCE, moved, state)._replace(steps=state.steps + 1)
 
         def running(state: _State) -> Array:
-            return lanes.any_lane((state.idle < _PATIENCE) & (state.steps < _MAX_STEPS))
+            return batching.any_in_batch((state.idle < _PATIENCE) & (state.steps < _MAX_STEPS))
 
         z, infinity = free_start(task), jnp.array(np.inf, float)
         start = _State(z, optimiser.init(z), z, infinity, infinity, jnp.array(0), jnp.array(0))

@@ -6,21 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.data import as_table
-from .._numerics.layout import ravel
-from .._numerics.staging import is_traced
+from .._compiling.staging import is_traced
+from .._inputs.data import as_table
+from .._inputs.layout import ravel
 from .._solving.problems import Moments, Problem
 from .first_order import FirstOrder, as_optimiser
 from .gmm import make_gmm
+from .inputs import FitInputs, box_coordinates, read_inputs
 from .method import Method, Newton
 from .result import Fit, make_fit
-from .setting import Setting, box_coordinates, make_setting
 from .starts import MultiStart
 
 
-def method_for(setting: Setting, search: Method) -> Method:
+def method_for(inputs: FitInputs, search: Method) -> Method:
     """The problem's estimator, with `search` doing each optimisation that it needs."""
-    return make_gmm(setting, search) if isinstance(setting.problem, Moments) else search
+    return make_gmm(inputs, search) if isinstance(inputs.problem, Moments) else search
 
 
 def fit(
@@ -43,9 +43,9 @@ def fit(
     It works under `jit`, `vmap` and `grad`. Invalid input raises; a failure to estimate is reported in the
     result's `ok`, `se_ok` and `status`, and outside those transformations also by a `FitWarning`.
     """
-    setting = make_setting(problem, data, init, weights, fixed)
+    inputs = read_inputs(problem, data, init, weights, fixed)
     search = Newton() if solver is None else FirstOrder(as_optimiser(solver))
-    return make_fit(method_for(setting, search), setting, cov)
+    return make_fit(method_for(inputs, search), inputs, cov)
 
 
 def multistart(
@@ -68,8 +68,8 @@ def multistart(
     if not (isinstance(inits, list | tuple | range) or getattr(inits, "shape", ()) != ()) or not len(inits):
         raise TypeError(f"`inits` must be a list of starts, or an array with one in each row, not {inits!r}.")
     inits = list(inits if is_traced(inits) or not hasattr(inits, "ndim") else np.asarray(inits))
-    setting = make_setting(problem, table, inits[0], weights, fixed)
-    program, starts = setting.task.objective.program, []
+    inputs = read_inputs(problem, table, inits[0], weights, fixed)
+    program, starts = inputs.task.objective.program, []
     for i, init in enumerate(inits):
         theta, layout = ravel(init, f"inits[{i}]")
         if layout != program.layout:
@@ -78,4 +78,4 @@ def multistart(
             )
         starts.append(box_coordinates(program, theta, f"inits[{i}]"))
     search = MultiStart((jnp if is_traced(starts) else np).stack(starts))
-    return make_fit(method_for(setting, search), setting, cov)
+    return make_fit(method_for(inputs, search), inputs, cov)

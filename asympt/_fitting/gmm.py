@@ -10,25 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.precision import EPS
+from .._compiling.record import Record
+from .._compiling.staging import is_eager, is_traced, staged
 from .._covariance.base import Covariance, Variance
 from .._covariance.weighting import Centred, Parts, automatic_lags, efficient_whitener, inverse_root, with_lags
 from .._derivatives.sums import weigh
-from .._numerics import lanes
-from .._numerics.data import as_table
-from .._numerics.layout import ravel
+from .._inputs.data import as_table
+from .._inputs.layout import ravel
 from .._numerics.linalg import diagonal, unit_diagonal, with_identity
-from .._numerics.precision import EPS
-from .._numerics.record import Record
-from .._numerics.staging import is_eager, is_traced, staged
 from .._solving.linearisation import linearise, to_natural
 from .._solving.objective import Objective
+from .._solving.prepare import prepare
 from .._solving.problems import Joint, Moments
-from .._solving.program import prepare
 from .._solving.solution import Solution, Task
 from .._solving.solve import sums_at, with_implicit_derivative
 from .._solving.status import Status, estimate_is_valid, first_status
+from .inputs import FitInputs
 from .method import Method, Outcome, blank_solution, solution_at
-from .setting import Setting
 
 _MAX_ITERATIONS = 200
 # An iterated estimate has settled when it moves by less than this many standard errors.
@@ -81,9 +81,9 @@ class Gmm(Method):
             if limit > 1:
                 # A bandwidth that kept moving could make the iteration cycle.
                 chosen = automatic_lags(task.objective, before.theta, covariance, self.centred)
-                lags = lanes.choose(state.done <= 1, chosen, lags)
+                lags = batching.choose(state.done <= 1, chosen, lags)
                 later = self._whitener(task, before.point, with_lags(covariance, lags))
-                whitener, regular = lanes.choose(opening, (first, usable), later)
+                whitener, regular = batching.choose(opening, (first, usable), later)
             # A start on a bound would have no room to leave it.
             start = jnp.where(before.at_bound, task.start, before.point)
             outcome = self.search.run(task._replace(start=start, whitener=whitener), covariance)
@@ -104,7 +104,7 @@ class Gmm(Method):
         lags = automatic_lags(task.objective, blank.theta, covariance, self.centred)
         outcome = Outcome(blank, first, self.search.blank_details(task))
         state = _State(outcome, blank, jax.tree.map(jnp.zeros_like, lags), jnp.array(0), jnp.array(True))
-        return step(state) if limit == 1 else lanes.iterate(lambda state: state.running, step, state)
+        return step(state) if limit == 1 else batching.iterate(lambda state: state.running, step, state)
 
     def _moving_whitener(self, task: Task, covariance: Covariance, end: _State) -> Array:
         """The last step's whitener as a function of the data, for its derivative."""
@@ -151,9 +151,9 @@ class Gmm(Method):
             (found.status != Status.OK.value, found.status),
             (solution.status != Status.OK.value, Status.NOT_IDENTIFIED),
         )
-        blame = jnp.where(estimate_is_valid(two_step.status), found.blame, two_step.blame)
+        involved = jnp.where(estimate_is_valid(two_step.status), found.involved, two_step.involved)
         return Outcome(
-            solution._replace(status=status, at_bound=found.at_bound, blame=blame), whitener, outcome.details
+            solution._replace(status=status, at_bound=found.at_bound, involved=involved), whitener, outcome.details
         )
 
     def _exact(self, task: Task, covariance: Covariance) -> Outcome:
@@ -210,7 +210,7 @@ class Gmm(Method):
         moments = "centred by column" if self.centred else "not centred"
         weights = "the efficient weights, estimated again at the estimate" if self.efficient else "the weights used"
         lines = [f"Moments are {moments}. The bread has {weights}."]
-        if fit.ok and fit.setting.task.objective.program.equation_count > fit.setting.task.free_count:
+        if fit.ok and fit.inputs.task.objective.program.equation_count > fit.inputs.task.free_count:
             lines.append(f"{fit.j_test()}.")
         return lines + self.search.notes(fit)
 
@@ -234,10 +234,10 @@ def _with_derivative_of(fn: Callable[..., Array], value: Any, args: tuple[Any, .
 
 def _traced_root(matrix: Array) -> Array:
     scaled, scale = unit_diagonal(matrix)
-    bends, vectors = jnp.linalg.eigh(lax.stop_gradient(scaled))
+    eigenvalues, vectors = jnp.linalg.eigh(lax.stop_gradient(scaled))
     # Weights of zero leave moments out of the first step, and have no Cholesky factor, which alone has a derivative.
-    spectral = jnp.sqrt(jnp.where(bends < -1e-10, np.nan, jnp.maximum(bends, 0.0)))[:, None] * vectors.T
-    definite = bends[0] > 1e-12
+    spectral = jnp.sqrt(jnp.where(eigenvalues < -1e-10, np.nan, jnp.maximum(eigenvalues, 0.0)))[:, None] * vectors.T
+    definite = eigenvalues[0] > 1e-12
     root = jnp.linalg.cholesky(jnp.where(definite, scaled, np.eye(len(matrix)))).T
     return jnp.where(definite, root, spectral) * scale[None, :]
 
@@ -253,19 +253,19 @@ def _first_whitener(weight: Any, count: int) -> Any:
         raise ValueError("`weight` has NaN or infinite values.")
     scale = np.sqrt(np.where(np.diag(matrix) == 0, 1.0, np.abs(np.diag(matrix))))
     scaled = matrix / np.outer(scale, scale)
-    bends, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
-    if bends[0] < -1e-10 or not np.allclose(scaled, scaled.T, atol=1e-6):
+    eigenvalues, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
+    if eigenvalues[0] < -1e-10 or not np.allclose(scaled, scaled.T, atol=1e-6):
         raise ValueError("`weight` must be symmetric and positive semi-definite.")
-    return np.sqrt(np.maximum(bends, 0.0))[:, None] * vectors.T * scale[None, :]
+    return np.sqrt(np.maximum(eigenvalues, 0.0))[:, None] * vectors.T * scale[None, :]
 
 
-def make_gmm(setting: Setting, search: Method) -> Gmm:
-    problem, task = setting.problem, setting.task
+def make_gmm(inputs: FitInputs, search: Method) -> Gmm:
+    problem, task = inputs.problem, inputs.task
     assert isinstance(problem, Moments)
     count, weight = task.objective.program.equation_count, problem.weight
-    first: Any = setting.instrumented_parts() if weight is None else None
+    first: Any = inputs.instrumented_parts() if weight is None else None
     if first is None:
-        weight = setting.table.given_to(weight) if callable(weight) else weight
+        weight = inputs.table.given_to(weight) if callable(weight) else weight
         first = np.eye(count) if weight is None else _first_whitener(weight, count)
     exact = count == task.chart.size and task.free is None
     if problem.steps == "continuous" and task.objective.program.switches and not exact:

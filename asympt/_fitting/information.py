@@ -6,19 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_eager, staged
+from .._inputs.data import as_table
+from .._inputs.layout import ravel
+from .._inputs.padding import pad_rows, padded_length
 from .._laws.density import flat_parameters, require_unit_mass
 from .._laws.fisher import Fisher, make_fisher
 from .._laws.model import Model
-from .._numerics.data import as_table
-from .._numerics.layout import ravel
-from .._numerics.padding import pad_rows, padded_length
-from .._numerics.staging import is_eager, staged
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Task
 from .._solving.solve import sums_at
 from .._solving.special_values import off_ties
-from .setting import box_coordinates, make_objective
+from .inputs import box_coordinates, make_objective
 
 
 @staged

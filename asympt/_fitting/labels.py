@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._derivatives.graph import ROW
-from .._numerics.data import Column, Table
+from .._inputs.data import Column, Table
 from .._solving.program import Program
 
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._compiling.record import Record
 from .._covariance.base import Covariance, Variance
 from .._covariance.weighting import efficient_whitener
 from .._numerics.linalg import MAX_INFLATION
-from .._numerics.record import Record
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve, sums_at

@@ -8,16 +8,16 @@ from jax import Array, lax
 
 from .._covariance.base import Covariance
 from .._covariance.expected import Expected
-from .._numerics.arguments import whole_number
+from .._inputs.arguments import whole_number
 from .._numerics.linalg import MAX_INFLATION, matmul, sandwich
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import input_status, sums_at
 from .._solving.status import Status, first_status
+from .inputs import read_inputs
 from .method import Method
 from .result import Fit, make_fit
-from .setting import make_setting
 
 
 class Steps(Method):
@@ -86,6 +86,6 @@ def one_step(
     steps = whole_number(steps, "steps")
     if information not in ("observed", "expected"):
         raise ValueError(f"`information` must be 'observed' or 'expected', not {information!r}.")
-    setting = make_setting(problem, data, init, weights, None)
-    scoring = Expected().bind(problem, setting.table, setting.task.objective) if information == "expected" else None
-    return make_fit(Steps(steps, scoring), setting, cov)
+    inputs = read_inputs(problem, data, init, weights, None)
+    scoring = Expected().bind(problem, inputs.table, inputs.task.objective) if information == "expected" else None
+    return make_fit(Steps(steps, scoring), inputs, cov)

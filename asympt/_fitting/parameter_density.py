@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.record import Record
+from .._compiling.staging import staged
 from .._derivatives.parameter_function import Traced
 from .._derivatives.sums import weigh
-from .._numerics.chart import Chart
+from .._inputs.chart import Chart
+from .._inputs.data import as_table
+from .._inputs.domains import Interval, PositiveDefinite, Simplex
+from .._inputs.layout import ravel
 from .._numerics.chunks import map_points
-from .._numerics.data import as_table
-from .._numerics.domains import Interval, PositiveDefinite, Simplex
-from .._numerics.layout import ravel
 from .._numerics.linalg import positive_inverse
-from .._numerics.record import Record
-from .._numerics.staging import staged
 from .._solving.objective import Objective
 from .._solving.problems import Joint
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve
 from .._solving.status import Status
-from .setting import make_objective
+from .inputs import make_objective
 
 
 def _distinct_positions(chart: Chart) -> np.ndarray:

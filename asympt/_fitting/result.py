@@ -8,21 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._checks.audit import audited
+from .._checks.coupling import SHARED_TERMS, shares_terms
+from .._compiling.partly_traced import PartlyTraced
+from .._compiling.staging import is_eager, is_traced, staged
 from .._covariance.base import Covariance, influence
 from .._covariance.independent import leverage_corrected
-from .._numerics.caller import warn_caller
-from .._numerics.kept import Kept
-from .._numerics.layout import Layout
-from .._numerics.report import Report
-from .._numerics.staging import is_eager, is_traced, staged
+from .._inputs.layout import Layout
+from .._reporting.caller import warn_caller
+from .._reporting.report import Report
 from .._solving.solution import Solution, Task
 from .._solving.status import FitWarning, Status, estimate_is_valid, first_status
-from .audits import SHARED_TERMS, shares_terms, with_integrals_checked
 from .estimate import WaldEstimate, valid_errors
 from .gmm import Gmm, JTest, j_test
-from .indices import with_indices_checked
+from .inputs import FitInputs
 from .method import Method, Outcome
-from .setting import Setting
 from .starts import MultiStart, table_of_optima
 
 if TYPE_CHECKING:
@@ -70,10 +70,9 @@ _finish, _shares_terms = staged(finish), staged(shares_terms)
 
 
 @staged
-def _run(method: Method, task: Task, covariance: Covariance, eager: bool) -> Numbers:
+def _run(method: Method, task: Task, covariance: Covariance) -> Numbers:
     outcome = method.run(task, covariance)
-    solution = with_integrals_checked(task.objective, outcome.solution)
-    outcome = outcome._replace(solution=solution if eager else with_indices_checked(task, solution))
+    outcome = outcome._replace(solution=audited(task, outcome.solution))
     return finish(method, task, outcome, covariance)
 
 
@@ -100,9 +99,11 @@ class Fit(WaldEstimate):
 
     layout: Layout = eqx.field(static=True)
     numbers: Numbers
-    kept: Kept[tuple[Setting, Method, Covariance]]
+    kept: PartlyTraced[tuple[FitInputs, Method, Covariance]]
 
-    def __init__(self, layout: Layout, numbers: Numbers, kept: Kept[tuple[Setting, Method, Covariance]]) -> None:
+    def __init__(
+        self, layout: Layout, numbers: Numbers, kept: PartlyTraced[tuple[FitInputs, Method, Covariance]]
+    ) -> None:
         self.layout, self.numbers, self.kept = layout, numbers, kept
 
     # Reading a field through a property keeps the pytree small, and so the call overhead.
@@ -133,10 +134,10 @@ class Fit(WaldEstimate):
         return self.numbers.solution
 
     @property
-    def setting(self) -> Setting:
+    def inputs(self) -> FitInputs:
         """What the fit was made from. For moments its task has the whitener of the final step."""
-        setting = self.kept.value[0]
-        return setting._replace(task=self.numbers.outcome.solved(setting.task))
+        inputs = self.kept.value[0]
+        return inputs._replace(task=self.numbers.outcome.solved(inputs.task))
 
     @property
     def method(self) -> Method:
@@ -148,7 +149,7 @@ class Fit(WaldEstimate):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return self.setting.labels
+        return self.inputs.labels
 
     @property
     def n(self) -> Any:
@@ -159,19 +160,19 @@ class Fit(WaldEstimate):
     @property
     def loglik(self) -> Array:
         """The summed log-likelihood or criterion; NaN for equations, which have none."""
-        maximises = self.setting.task.objective.program.maximises
+        maximises = self.inputs.task.objective.program.maximises
         return self.solution.value if maximises else jnp.full_like(self.solution.value, np.nan)
 
     @property
     def path(self) -> str:
         """How the derivatives were computed, and if by the slower general route, why."""
-        return self.setting.task.objective.program.path
+        return self.inputs.task.objective.program.path
 
     @property
     def message(self) -> str:
         """The status in words, with the parameters that it is about."""
-        chart, blame = self.setting.task.chart, np.asarray(self.solution.blame)
-        blamed = [p for c in np.flatnonzero(blame > 0.05 * blame.max()) for p in chart.natural_positions(int(c))]
+        chart, involved = self.inputs.task.chart, np.asarray(self.solution.involved)
+        blamed = [p for c in np.flatnonzero(involved > 0.05 * involved.max()) for p in chart.natural_positions(int(c))]
         names = [self.labels[p] for p in dict.fromkeys(blamed)]
         listed = ", ".join(names[:8]) + ", …" * (len(names) > 8)
         if self.status == Status.BAD_VARIANCE and self._has_shared_terms:
@@ -180,17 +181,17 @@ class Fit(WaldEstimate):
 
     @property
     def _has_shared_terms(self) -> bool:
-        return self.setting.problem.whole_sample and bool(_shares_terms(self.setting.task.objective, self.flat))
+        return self.inputs.problem.whole_sample and bool(_shares_terms(self.inputs.task.objective, self.flat))
 
     def with_cov(self, cov: Any) -> "Fit":
         """The same estimate under another covariance, without refitting."""
         if self.flat.ndim > 1:
             return jax.vmap(lambda one: one.with_cov(cov))(self)
-        setting, method, before = self.kept.value
-        covariance = setting.covariance(cov)
+        inputs, method, before = self.kept.value
+        covariance = inputs.covariance(cov)
         method = method.reported_with(before, covariance)
-        numbers = _finish(method, setting.task, self.numbers.outcome, covariance)
-        return _assembled(numbers, setting, method, covariance)
+        numbers = _finish(method, inputs.task, self.numbers.outcome, covariance)
+        return _assembled(numbers, inputs, method, covariance)
 
     def j_test(self) -> JTest:
         """Hansen's test that all of the moments have mean zero: n·ḡᵀS⁻¹ḡ, with m − k degrees of freedom."""
@@ -198,7 +199,7 @@ class Fit(WaldEstimate):
             return jax.vmap(Fit.j_test)(self)
         if not isinstance(gmm := self.method.estimator, Gmm):
             raise ValueError("The J test needs a full fit of ap.Moments.")
-        return j_test(gmm, self.setting.task, self.solution, self.covariance)
+        return j_test(gmm, self.inputs.task, self.solution, self.covariance)
 
     def optima(self) -> "pd.DataFrame":
         """Where the starts of `multistart` ended: a row for each distinct optimum, best first, then the failures."""
@@ -209,54 +210,54 @@ class Fit(WaldEstimate):
 
     def influence(self) -> Array:
         """Each row's influence n·A⁻¹ψᵢ, (n, d). Their mean is, to first order, the error of θ̂."""
-        return _influence(self.setting.task, self.solution, False)[: self.setting.term_count]
+        return _influence(self.inputs.task, self.solution, False)[: self.inputs.term_count]
 
     def leave_one_out(self) -> Array:
         """The estimate without each row, (n, d), from one Newton step; exact for linear least squares."""
-        return _influence(self.setting.task, self.solution, True)[: self.setting.term_count]
+        return _influence(self.inputs.task, self.solution, True)[: self.inputs.term_count]
 
     def _penalised(self, penalty: Any) -> Array:
-        if not self.setting.problem.is_likelihood:
-            raise ValueError(f"Information criteria need a log-likelihood, not a {self.setting.problem.role}.")
+        if not self.inputs.problem.is_likelihood:
+            raise ValueError(f"Information criteria need a log-likelihood, not a {self.inputs.problem.role}.")
         return jnp.where(self.ok, penalty - 2 * self.loglik, np.nan)
 
     @property
     def aic(self) -> Array:
         """−2·loglik + 2k, for k free parameters."""
-        return self._penalised(2 * self.setting.task.free_count)
+        return self._penalised(2 * self.inputs.task.free_count)
 
     @property
     def bic(self) -> Array:
         """−2·loglik + k·log n."""
-        return self._penalised(self.setting.task.free_count * jnp.log(self.numbers.n))
+        return self._penalised(self.inputs.task.free_count * jnp.log(self.numbers.n))
 
     @property
     def tic(self) -> Array:
         """Takeuchi's criterion, −2·loglik + 2·tr(A⁻¹B), which unlike AIC allows for a wrong model."""
-        meat = self.setting.task.objective.meat(self.flat) if self.setting.problem.is_likelihood else 0.0
+        meat = self.inputs.task.objective.meat(self.flat) if self.inputs.problem.is_likelihood else 0.0
         return self._penalised(2 * jnp.sum(self.solution.inverse_bread * meat))
 
     def summary(self, level: float = 0.95) -> Report:
         """A table of estimates, errors and intervals, with the conventions used. It also shows as HTML."""
         self._columns(level)
-        setting, method, covariance = self.kept.value
-        problem, program = setting.problem, setting.task.objective.program
+        inputs, method, covariance = self.kept.value
+        problem, program = inputs.problem, inputs.task.objective.program
         facts = [f"{getattr(problem, 'name', type(problem).__name__)}, {method.describe()}", f"n = {self.n:,}"]
         if program.form == "residual":
             facts.append(f"RSS = {-2 * float(self.loglik):.8g}")
         elif program.maximises:
             facts.append(f"{'log-likelihood' if problem.is_likelihood else 'criterion'} = {float(self.loglik):.8g}")
-        if setting.weights is not None:
-            facts.append(f"{type(setting.weights).__name__.lower()} weights")
+        if inputs.weights is not None:
+            facts.append(f"{type(inputs.weights).__name__.lower()} weights")
         notes, extra = [f"se: {covariance.describe(float(self.numbers.detail))}."], {}
         if not covariance.robust and not self._has_shared_terms:
             variances = np.diag(np.asarray(self.solution.sandwich))
             extra["sandwich se"] = np.sqrt(np.abs(variances)) if self.se_ok else variances * np.nan
             notes.append("sandwich se: HC0, observed bread; it holds if the model is wrong.")
-        if setting.task.free is not None:
+        if inputs.task.free is not None:
             held = [
                 p
-                for c in np.flatnonzero(~np.asarray(setting.task.free))
+                for c in np.flatnonzero(~np.asarray(inputs.task.free))
                 for p in program.chart.natural_positions(int(c))
             ]
             notes.append(f"Fixed: {', '.join(self.labels[p] for p in dict.fromkeys(held))}.")
@@ -272,14 +273,14 @@ def warned(fit: T) -> T:
     return fit
 
 
-def _assembled(numbers: Numbers, setting: Setting, method: Method, covariance: Covariance) -> Fit:
-    return warned(Fit(setting.task.objective.program.layout, numbers, Kept((setting, method, covariance))))
+def _assembled(numbers: Numbers, inputs: FitInputs, method: Method, covariance: Covariance) -> Fit:
+    return warned(Fit(inputs.task.objective.program.layout, numbers, PartlyTraced((inputs, method, covariance))))
 
 
-def make_fit(method: Method, setting: Setting, cov: Any) -> Fit:
+def make_fit(method: Method, inputs: FitInputs, cov: Any) -> Fit:
     """Runs `method`. Outside transformations a bad start raises, and any other failure warns."""
-    covariance, eager = setting.covariance(cov), is_eager()
-    numbers = _run(method, setting.task, covariance, eager)
+    covariance, eager = inputs.covariance(cov), is_eager()
+    numbers = _run(method, inputs.task, covariance)
     if eager and np.asarray(numbers.code) == Status.INVALID_START:
-        raise ValueError(setting.explain_bad_start())
-    return _assembled(numbers, setting, method, covariance)
+        raise ValueError(inputs.explain_bad_start())
+    return _assembled(numbers, inputs, method, covariance)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
 from .._covariance.base import Covariance
-from .._numerics import lanes
 from .._numerics.linalg import diagonal
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve, with_implicit_derivative
@@ -52,7 +52,7 @@ class MultiStart(Method):
 
         def step(state: _State) -> _State:
             first = jnp.minimum(state.first, len(starts) - block)
-            found = lanes.map_lanes(
+            found = batching.map_batch(
                 lambda start: solve(still._replace(start=jnp.where(still.movable, start, still.start))),
                 lax.dynamic_slice_in_dim(starts, first, block),
             )
@@ -62,11 +62,11 @@ class MultiStart(Method):
             # Between optima that differ by rounding alone, as relabelled mixtures do, the earlier start wins.
             top = jnp.max(merits) - 1e-11 * jnp.abs(jnp.max(merits))
             leader = jax.tree.map(lambda x: x[jnp.argmax(merits >= top)], found)
-            best = lanes.choose((state.first == 0) | (top > _merit(still, state.best)), leader, state.best)
+            best = batching.choose((state.first == 0) | (top > _merit(still, state.best)), leader, state.best)
             return _State(best, lax.dynamic_update_slice_in_dim(state.ends, ends, first, 0), state.first + block)
 
         state = _State(blank_solution(still), self.blank_details(task), jnp.array(0))
-        end = step(state) if block == len(starts) else lanes.iterate(lambda s: s.first < len(starts), step, state)
+        end = step(state) if block == len(starts) else batching.iterate(lambda s: s.first < len(starts), step, state)
         return Outcome(with_implicit_derivative(end.best, task), task.whitener, end.ends)
 
     def solve(self, task: Task, covariance: Covariance) -> Solution:

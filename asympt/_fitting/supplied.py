@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.precision import EPS
+from .._compiling.staging import is_traced
 from .._covariance.base import Covariance, Variance
-from .._numerics import lanes
 from .._numerics.linalg import diagonal
-from .._numerics.precision import EPS
-from .._numerics.staging import is_traced
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
 from .._solving.status import Status, estimate_is_valid, first_status
 from .fit import method_for
+from .inputs import read_inputs
 from .method import Method, Newton, Outcome, solution_at
 from .result import Fit, make_fit
-from .setting import make_setting
 
 
 class Supplied(Method):
@@ -49,7 +49,7 @@ class Supplied(Method):
             (root.status != Status.OK.value, root.status),
             (smooth, here.status),
         )
-        inverse, variance = lanes.choose(
+        inverse, variance = batching.choose(
             smooth, (here.inverse_bread, here.sandwich), (root.inverse_bread, root.sandwich)
         )
         solution = root._replace(
@@ -114,6 +114,6 @@ def fit_at(
     """
     if not is_traced(tolerance) and not tolerance > 0:
         raise ValueError(f"`tolerance` must be a positive number of standard errors, not {tolerance!r}.")
-    setting = make_setting(problem, data, theta, weights, fixed)
+    inputs = read_inputs(problem, data, theta, weights, fixed)
     limit: Any = tolerance if is_traced(tolerance) else np.float64(tolerance)
-    return make_fit(Supplied(method_for(setting, Newton()), limit), setting, cov)
+    return make_fit(Supplied(method_for(inputs, Newton()), limit), inputs, cov)

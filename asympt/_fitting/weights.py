@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.data import Table, list_rows
-from .._numerics.record import Record
-from .._numerics.staging import is_traced
+from .._compiling.record import Record
+from .._compiling.staging import is_traced
+from .._inputs.data import Table, list_rows
 
 
 class Weights(Record):
@@ -29,7 +29,7 @@ def read_weights(weights: Any, table: Table) -> Any:
             "Bare `weights` are ambiguous. Use ap.Frequency(w) if a row stands for w observations, or "
             "ap.Sampling(w) if w is an inverse sampling probability."
         )
-    w = table.beside(weights.w, "weights").read()
+    w = table.aligned(weights.w, "weights").read()
     if not is_traced(w):
         if np.any(w < 0):
             raise ValueError(f"The weights are negative in {list_rows(w < 0)}.")

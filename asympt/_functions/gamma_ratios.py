@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._numerics.elementary import BERNOULLI, STIRLING_FROM, polynomial
+from .._compiling.elementary import BERNOULLI, STIRLING_FROM, polynomial
 from .stable import above, floats, log1prel, univariate, within
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)

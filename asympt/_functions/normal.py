@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
-from .._numerics.elementary import polynomial
+from .._compiling.elementary import polynomial
 from .gamma_ratios import LOG_ROOT_TWO_PI
 from .stable import above, floats, is_infinite, log1mexp
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from .._numerics.elementary import log, polynomial
-from .._numerics.lanes import any_lane
+from .._compiling.batching import any_in_batch
+from .._compiling.elementary import log, polynomial
 
 _ROWS = 16
 _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
@@ -103,9 +103,9 @@ def _column_sampler(propose: Callable[..., Array], count: int, rows: int, branch
         return lax.while_loop(running, another_round, start)[1]
 
     @fill.def_vmap
-    def as_more_columns(lanes: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+    def as_more_columns(batching: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
         # The longest axis goes last, where it fills the processor's vectors.
-        axis = -1 if lanes >= max(x.shape[-1] for x in args) else 1
+        axis = -1 if batching >= max(x.shape[-1] for x in args) else 1
         moved = [jnp.moveaxis(x if b else x[None], 0, axis) for x, b in zip(args, batched, strict=True)]
         return jnp.moveaxis(fill(*moved), axis, 0), True
 
@@ -141,4 +141,4 @@ def until_accepted(
 
 def where_needed(needed: Array, draw: Callable[[], Array], otherwise: Array) -> Array:
     """`draw()` where it is `needed`, computed only if some element of some lane needs it."""
-    return lax.cond(any_lane(jnp.any(needed)), lambda: jnp.where(needed, draw(), otherwise), lambda: otherwise)
+    return lax.cond(any_in_batch(jnp.any(needed)), lambda: jnp.where(needed, draw(), otherwise), lambda: otherwise)

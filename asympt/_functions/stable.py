@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .._numerics.elementary import polynomial
+from .._compiling.elementary import polynomial
 
 # Long enough, within their radii, for the third derivatives too.
 _EXPREL = [1 / math.factorial(k + 1) for k in range(13)]

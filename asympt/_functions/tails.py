@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special, stats
 
-from .._numerics.staging import is_traced
+from .._compiling.staging import is_traced
 
 
 def check_level(level: float) -> None:

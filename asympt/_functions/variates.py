@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr, ndtri
 
-from .._numerics.elementary import log, log1p, polynomial
+from .._compiling.elementary import log, log1p, polynomial
 from .rejection import Stream, normal_from, until_accepted, where_needed
 
 Shape = tuple[int, ...]

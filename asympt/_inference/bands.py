@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling.record import Record
+from .._compiling.staging import is_eager, is_traced, staged
 from .._fitting.estimate import WaldEstimate
 from .._functions.tails import check_level, critical_value
 from .._numerics.linalg import unit_diagonal
-from .._numerics.record import Record
-from .._numerics.staging import is_eager, is_traced, staged
 from .bootstrap_result import Bootstrap
+from .fitted import over_batches
 from .references import chi2_tail, normal_points
-from .subject import over_batches
 
 _POINTS, _BINS = 2**14, 256
 _MAX_SIZE = 2000
@@ -31,11 +31,11 @@ class Band(Record):
 def _normal_critical(cov: Array, df: Array | None, level: Any) -> Array:
     """The quantile of max|Zⱼ|. Z is a length, whose law is known, times a direction, which is averaged over."""
     cov, size = lax.stop_gradient(cov), len(cov)
-    bends, vectors = jnp.linalg.eigh(unit_diagonal(cov)[0])
+    eigenvalues, vectors = jnp.linalg.eigh(unit_diagonal(cov)[0])
     directions = normal_points(_POINTS, size)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     # The first coordinates of the points are the most even, so they go to the longest axes.
-    reach = jnp.max(jnp.abs(directions @ (vectors * jnp.sqrt(jnp.maximum(bends, 0.0))[None, :]).T[::-1]), 1)
+    reach = jnp.max(jnp.abs(directions @ (vectors * jnp.sqrt(jnp.maximum(eigenvalues, 0.0))[None, :]).T[::-1]), 1)
     # The tail is smooth in the reach, so sharing each point between two nodes of a grid loses little.
     place = reach / jnp.max(reach) * _BINS
     low = jnp.minimum(jnp.floor(place), _BINS - 1).astype(int)

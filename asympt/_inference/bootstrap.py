@@ -7,23 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_eager, is_traced, staged
 from .._covariance.base import Covariance, influence
 from .._covariance.cluster import BoundCluster
 from .._covariance.hac import HAC
 from .._covariance.independent import Heteroskedastic
 from .._fitting.result import Fit
-from .._numerics.arguments import whole_number
-from .._numerics.caller import warn_caller
-from .._numerics.layout import not_found
+from .._inputs.arguments import whole_number
+from .._inputs.layout import not_found
 from .._numerics.linalg import diagonal
-from .._numerics.staging import is_eager, is_traced, staged
+from .._reporting.caller import warn_caller
 from .._solving.solution import Solution, Task
 from .._solving.status import FitWarning, Status, estimate_is_valid
 from .bootstrap_result import Bootstrap, summarise
+from .fitted import require_fit
 from .refitting import Functions, Refit, make_refit, require_simulation
 from .replication import check_reps, replicate, stream_root
-from .subject import require_fit
-from .units import Blocks, OfResample, RepeatedRows, Rows, Units, make_clusters
+from .units import Blocks, OfResample, RepeatedRows, SingleRows, Units, make_clusters
 
 _KINDS = ("pairs", "cluster", "block", "multiplier", "parametric")
 _NOTABLE_FAILURES = 0.05
@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
 
 def _errors(units: Units, multiplicities: Array, task: Task, solution: Solution) -> Array:
     """Standard errors that treat the units as independent."""
-    if isinstance(units, Rows | RepeatedRows) and not task.objective.sampling:
+    if isinstance(units, SingleRows | RepeatedRows) and not task.objective.sampling:
         return jnp.sqrt(diagonal(solution.sandwich))
     return jnp.sqrt(diagonal(OfResample(units, multiplicities).estimate(task, solution).matrix))
 
@@ -108,7 +108,7 @@ def _make_units(fit: Fit, refit: Refit, kind: str, block_length: Any) -> Units:
             )
         return make_clusters(covariance.groupings[0], weights)
     if weights is None:
-        return Rows(np.ones(n), None)
+        return SingleRows(np.ones(n), None)
     return make_clusters(np.arange(n), weights) if objective.sampling else RepeatedRows(weights, None)
 
 
@@ -134,7 +134,7 @@ def bootstrap(
     kind = natural if kind is None else kind
     if kind not in _KINDS:
         raise ValueError(not_found(kind, _KINDS, "kind of bootstrap"))
-    reps, root, objective = check_reps(reps, 2 * size), stream_root(seed, key), fit.setting.task.objective
+    reps, root, objective = check_reps(reps, 2 * size), stream_root(seed, key), fit.inputs.task.objective
     parametric = kind == "parametric"
     if parametric:
         require_simulation(fit)

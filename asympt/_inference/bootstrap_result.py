@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr, ndtri
 
+from .._compiling.closure import Closure
+from .._compiling.staging import is_traced, staged
 from .._derivatives.parameter_function import as_transform
 from .._fitting.estimate import WaldEstimate, valid_errors
 from .._functions.tails import check_level
-from .._numerics.closure import Closure
-from .._numerics.layout import Layout, not_found, ravel
-from .._numerics.report import Report
-from .._numerics.staging import is_traced, staged
+from .._inputs.layout import Layout, not_found, ravel
+from .._reporting.report import Report
 from .._solving.status import Status, estimate_is_valid, first_status
 
 _METHODS = ("percentile", "basic", "bca", "studentised")

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_eager, staged
 from .._fitting.result import Fit
-from .._numerics.staging import is_eager, staged
 from .._solving.status import FitWarning, Status, first_status
 from .bootstrap import warn_of_failures
+from .fitted import Fitted, as_fitted
 from .path import path_from, restricted_fit
 from .refitting import Functions, Refit, has_own_start, make_refit, require_simulation
 from .replication import check_reps, replicate, stream_root
 from .restriction import Restriction, as_restriction, select
 from .result import Fault, Test, announce, make_test
-from .subject import Subject, as_subject
 
 
 class BootstrapTest(Test):
@@ -29,10 +29,10 @@ class BootstrapTest(Test):
 
 
 @staged
-def _null_estimate(subject: Subject, restriction: Restriction) -> tuple[Array, Array]:
-    stop, reason = restricted_fit(path_from(subject, restriction))
+def _null_estimate(fitted: Fitted, restriction: Restriction) -> tuple[Array, Array]:
+    stop, reason = restricted_fit(path_from(fitted, restriction))
     # Parameters that the null leaves without effect do not change what is drawn.
-    return subject.task.chart.natural(stop.u), jnp.where(reason == Fault.UNIDENTIFIED.value, Status.OK.value, reason)
+    return fitted.task.chart.natural(stop.u), jnp.where(reason == Fault.UNIDENTIFIED.value, Status.OK.value, reason)
 
 
 def _statistic(result: Any) -> Array:
@@ -76,14 +76,14 @@ def bootstrap_test(
     """
     if not callable(test):
         raise TypeError("The first argument is the test itself, as in bootstrap_test(ap.lr_test, fit, null, reps=999).")
-    subject = as_subject(fit, "A bootstrap test")
+    fitted = as_fitted(fit, "A bootstrap test")
     require_simulation(fit)
     reps, root = check_reps(reps, 1), stream_root(seed, key)
     refit, functions = make_refit(fit, True, None)
     reason = jnp.where(fit.ok, Status.OK.value, fit.code)
     arguments: tuple[Any, ...] = ()
     if null is not None:
-        theta, reason = _null_estimate(subject, as_restriction(fit, subject.task, null))
+        theta, reason = _null_estimate(fitted, as_restriction(fit, fitted.task, null))
         announce(reason)
         if isinstance(null, Mapping):
             # Simulated data have no column names to label the parameters with.

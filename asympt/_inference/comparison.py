@@ -7,30 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_traced, staged
 from .._covariance.base import Robust, Variance, influence
 from .._covariance.independent import Heteroskedastic
 from .._derivatives.sums import weigh
 from .._fitting.estimate import WaldEstimate
 from .._fitting.result import Fit
-from .._numerics.layout import not_found
+from .._inputs.layout import not_found
 from .._numerics.linalg import diagonal, unit_diagonal
-from .._numerics.report import Report
-from .._numerics.staging import is_traced, staged
+from .._reporting.report import Report
 from .._solving.status import Status, estimate_is_valid, first_status
+from .fitted import Fitted, as_fitted
 from .references import chi2_tail, sided_tail
 from .restriction import positions_of
 from .result import Fault, Test, announced, check_alternative, make_test
-from .subject import Subject, as_subject
 
 _CORRECTIONS = ("none", "aic", "bic")
 
 
-def _pair(first: Fit, second: Fit, what: str) -> tuple[Subject, Subject]:
-    subjects = as_subject(first, what), as_subject(second, what)
-    counts = first.setting.term_count, second.setting.term_count
+def _pair(first: Fit, second: Fit, what: str) -> tuple[Fitted, Fitted]:
+    subjects = as_fitted(first, what), as_fitted(second, what)
+    counts = first.inputs.term_count, second.inputs.term_count
     if counts[0] != counts[1]:
         raise ValueError(f"{what} needs fits to the same rows, but these have {counts[0]} and {counts[1]} terms.")
-    weights = [subject.task.objective.weights for subject in subjects]
+    weights = [fitted.task.objective.weights for fitted in subjects]
     if not is_traced(weights):
         a, b = (np.ones(counts[0]) if w is None else np.asarray(w)[: counts[0]] for w in weights)
         if not np.array_equal(a, b):
@@ -38,13 +38,13 @@ def _pair(first: Fit, second: Fit, what: str) -> tuple[Subject, Subject]:
     return subjects
 
 
-def _sum_variance(subjects: Sequence[Subject], rows: Sequence[Array], centre: bool) -> tuple[Array, Variance]:
+def _sum_variance(subjects: Sequence[Fitted], rows: Sequence[Array], centre: bool) -> tuple[Array, Variance]:
     """The sum of the differences of the two fits' `rows`, and its variance under the dependence that either allows."""
     dependent = [
         s for s in subjects if isinstance(s.covariance, Robust) and not isinstance(s.covariance, Heteroskedastic)
     ]
-    subject = (dependent or subjects)[0]
-    covariance, objective = subject.covariance if dependent else Heteroskedastic(0), subject.task.objective
+    fitted = (dependent or subjects)[0]
+    covariance, objective = fitted.covariance if dependent else Heteroskedastic(0), fitted.task.objective
     assert isinstance(covariance, Robust)
     # The fits may be padded to different lengths.
     a, b = (jnp.pad(r[: objective.length], ((0, max(objective.length - len(r), 0)), (0, 0))) for r in rows)
@@ -53,7 +53,7 @@ def _sum_variance(subjects: Sequence[Subject], rows: Sequence[Array], centre: bo
 
 
 @staged
-def _hausman(subjects: tuple[Subject, Subject], positions: tuple[Any, Any]) -> Test:
+def _hausman(subjects: tuple[Fitted, Fitted], positions: tuple[Any, Any]) -> Test:
     pairs = list(zip(subjects, positions, strict=True))
     rows = [influence(s.task, s.solution)[:, p] for s, p in pairs]
     found, objective = _sum_variance(subjects, rows, False)[1], subjects[0].task.objective
@@ -62,11 +62,11 @@ def _hausman(subjects: tuple[Subject, Subject], positions: tuple[Any, Any]) -> T
     scaled, scale = unit_diagonal(jnp.add(*(s.cov[p][:, p] for s, p in pairs)))
     held = diagonal(scaled) == 0
     whitener = jnp.linalg.inv(jnp.linalg.cholesky(scaled + jnp.diag(held.astype(float)))) / scale[None, :]
-    bends, vectors = jnp.linalg.eigh(whitener @ found.matrix @ whitener.T)
+    eigenvalues, vectors = jnp.linalg.eigh(whitener @ found.matrix @ whitener.T)
     # Directions in which the two agree to first order still differ by O(1/n), which must not count as a test.
     units = objective.count if found.df is None else found.df + 1
-    kept = (bends > bends[-1] / jnp.sqrt(units)) & (bends > 1e-12)
-    statistic, df = jnp.sum(jnp.where(kept, (whitener @ gap @ vectors) ** 2 / bends, 0.0)), jnp.sum(kept)
+    kept = (eigenvalues > eigenvalues[-1] / jnp.sqrt(units)) & (eigenvalues > 1e-12)
+    statistic, df = jnp.sum(jnp.where(kept, (whitener @ gap @ vectors) ** 2 / eigenvalues, 0.0)), jnp.sum(kept)
     reason = first_status(*((s.code != Status.OK.value, s.code) for s in subjects), (df == 0, Fault.NO_VARIATION))
     return make_test("Hausman test", statistic, df, chi2_tail(statistic, df, found.df), reason)
 
@@ -94,7 +94,7 @@ def hausman_test(first: Fit, second: Fit, names: Sequence[str] | str | None = No
 
 
 @staged
-def _vuong(subjects: tuple[Subject, Subject], correction: str, alternative: str) -> Test:
+def _vuong(subjects: tuple[Fitted, Fitted], correction: str, alternative: str) -> Test:
     rows = [s.task.objective.terms(s.solution.theta)[:, None] for s in subjects]
     total, found = _sum_variance(subjects, rows, True)
     objective, extra = subjects[0].task.objective, subjects[0].task.free_count - subjects[1].task.free_count
@@ -119,8 +119,8 @@ def vuong_test(first: Fit, second: Fit, *, correction: str = "none", alternative
     if correction not in _CORRECTIONS:
         raise ValueError(not_found(correction, _CORRECTIONS, "correction"))
     for fit in (first, second):
-        if not fit.setting.problem.is_likelihood:
-            raise ValueError(f"Vuong's test compares log-likelihoods, not a {fit.setting.problem.role}.")
+        if not fit.inputs.problem.is_likelihood:
+            raise ValueError(f"Vuong's test compares log-likelihoods, not a {fit.inputs.problem.role}.")
     return announced(_vuong(subjects, correction, alternative))
 
 
@@ -128,7 +128,7 @@ def _facts(fit: WaldEstimate) -> dict[str, str]:
     facts = {"status": fit.status.name}
     if isinstance(fit, Fit):
         facts["n"] = f"{fit.n:,}"
-        if fit.setting.problem.is_likelihood and fit.ok:
+        if fit.inputs.problem.is_likelihood and fit.ok:
             facts |= {"log-likelihood": f"{fit.loglik:.3f}", "AIC": f"{fit.aic:.3f}", "BIC": f"{fit.bic:.3f}"}
     return facts
 

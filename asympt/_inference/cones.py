@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics import lanes
+from .._compiling import batching
 from .._numerics.linalg import positive_inverse, unit_diagonal, with_identity
 from .references import chi2_tail, normal_points
 
@@ -67,7 +67,7 @@ def mixture_weights(variance: Array, sides: Array, most: int) -> Array:
         points = normal_points(_POINTS, most) @ jnp.linalg.cholesky(correlation).T
         return jnp.mean(jax.nn.one_hot(lax.map(positives, points, batch_size=256), most + 1, dtype=float), 0)
 
-    return lax.cond(lanes.any_lane(count > 3), lambda: jnp.where(count > 3, counted(), exact), lambda: exact)
+    return lax.cond(batching.any_in_batch(count > 3), lambda: jnp.where(count > 3, counted(), exact), lambda: exact)
 
 
 def mixture_tail(x: Array, variance: Array, sides: Array, most: int, denominator_df: Array | None) -> Array:

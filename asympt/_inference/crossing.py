@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics import lanes
+from .._compiling import batching
 from .._solving.status import Status, estimate_is_valid, first_status
 from .path import MAX_SOLVER_FAILURES, Path, Stop
 from .result import Fault
@@ -86,7 +86,7 @@ def crossing(path: Path, read: Callable[[Stop], Reading], *, may_jump: bool) -> 
         )
         usable = good & estimate_is_valid(stop.status)
         return _State(
-            lanes.choose(usable, stop, last),
+            batching.choose(usable, stop, last),
             jnp.where(usable, height, state.last_height),
             below,
             above,
@@ -101,5 +101,5 @@ def crossing(path: Path, read: Callable[[Stop], Reading], *, may_jump: bool) -> 
     zero, none, far = jnp.zeros(()), jnp.array(0), jnp.array(np.inf, float)
     idle = (path.status != Status.OK.value) | (limit <= 0)
     start = _State(path.origin(), zero, zero, far, jnp.minimum(1.0, limit), far, none, none, idle, path.status)
-    end = lanes.iterate(lambda state: ~state.done, advance, start)
+    end = batching.iterate(lambda state: ~state.done, advance, start)
     return jnp.where(end.reason == Status.OK.value, end.t, np.nan), end.reason

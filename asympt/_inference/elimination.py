@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling.precision import EPS
 from .._derivatives.switches import Break
 from .._derivatives.tracing import Trace
-from .._numerics.chart import Chart, make_chart
-from .._numerics.domains import Interval
-from .._numerics.layout import ravel
+from .._inputs.chart import Chart, make_chart
+from .._inputs.domains import Interval
+from .._inputs.layout import ravel
 from .._numerics.linalg import diagonal, positive_inverse
-from .._numerics.precision import EPS
 from .._solving.program import Program
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve

@@ -5,19 +5,19 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from .._compiling.staging import staged
 from .._fitting.estimate import WaldEstimate
 from .._fitting.result import Fit
 from .._numerics.linalg import MAX_INFLATION, diagonal, positive_inverse, sandwich, unit_diagonal
-from .._numerics.staging import staged
 from .._solving.solution import Task
 from .._solving.status import Status, first_status
 from .cones import mixture_tail, project
 from .elimination import meet, sole_coordinates
+from .fitted import Fitted, as_fitted, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
 from .path import Path, independent, path_from, restricted_fit
 from .references import chi2_tail, sided_tail, weighted_chi2_tail
 from .restriction import Restriction, as_restriction
 from .result import Fault, Test, announced, check_alternative, make_test
-from .subject import Subject, as_subject, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
 
 
 def _boundary(path: Path, u: Array) -> tuple[Array, Array]:
@@ -73,35 +73,35 @@ def _plain_wald(
 
 
 @staged
-def _boundary_wald(subject: Subject, restriction: Restriction, alternative: str) -> Test:
-    path, solution = path_from(subject, restriction), subject.solution
+def _boundary_wald(fitted: Fitted, restriction: Restriction, alternative: str) -> Test:
+    path, solution = path_from(fitted, restriction), fitted.solution
     if restriction.coordinates is None:
         null = meet(restriction, path.end, path.task.chart, solution.point, path.metric)
     else:
         null = solution.point.at[restriction.coordinates].set(path.end)
     sides, pinned = _boundary(path, null)
-    local = local_at_estimate(subject, restriction, path.metric)
+    local = local_at_estimate(fitted, restriction, path.metric)
     reason = first_status(
         (path.status != Status.OK.value, path.status),
         (jnp.any(solution.at_bound & ~pinned), Status.BOUNDARY),
         (local.status != Status.OK.value, local.status),
-        _too_few_clusters(subject.df, subject.covariance.robust, restriction.count),
+        _too_few_clusters(fitted.df, fitted.covariance.robust, restriction.count),
     )
     # Taking the step that the bound prevented gives a normal estimate again, whatever the covariance.
     gap, most = path.centre - path.end + local.shift, restriction.most_on_bounds
-    return _quadratic_test("Wald test", gap, local.variance, subject.df, sides, most, reason, alternative)
+    return _quadratic_test("Wald test", gap, local.variance, fitted.df, sides, most, reason, alternative)
 
 
 @staged
-def _score(subject: Subject, restriction: Restriction, alternative: str) -> Test:
-    refuse_derivatives(subject, restriction)
-    path = path_from(subject, restriction)
+def _score(fitted: Fitted, restriction: Restriction, alternative: str) -> Test:
+    refuse_derivatives(fitted, restriction)
+    path = path_from(fitted, restriction)
     stop, reason = restricted_fit(path)
-    local = local_at(subject, restriction, stop.u, stop.at_bound, path.metric)
+    local = local_at(fitted, restriction, stop.u, stop.at_bound, path.metric)
     reason = first_status(
-        (subject.code == Status.NOT_REGULAR.value, subject.code),
+        (fitted.code == Status.NOT_REGULAR.value, fitted.code),
         (reason != Status.OK.value, reason),
-        _too_few_clusters(subject.df, subject.covariance.robust, restriction.count),
+        _too_few_clusters(fitted.df, fitted.covariance.robust, restriction.count),
         (~stop.started, stop.status),
         (True, local.status),
     )
@@ -118,24 +118,24 @@ def _ratio_weights(variance: Array, model_variance: Array) -> Array:
 
 
 @staged
-def _likelihood_ratio(subject: Subject, restriction: Restriction, alternative: str) -> Test:
-    refuse_derivatives(subject, restriction)
-    subject = subject.at_optimum()
-    path, count, most = path_from(subject, restriction), restriction.count, restriction.most_on_bounds
+def _likelihood_ratio(fitted: Fitted, restriction: Restriction, alternative: str) -> Test:
+    refuse_derivatives(fitted, restriction)
+    fitted = fitted.at_optimum()
+    path, count, most = path_from(fitted, restriction), restriction.count, restriction.most_on_bounds
     stop, reason = restricted_fit(path)
-    robust, df, sides = subject.adjusted, subject.df, _boundary(path, stop.u)[0]
+    robust, df, sides = fitted.adjusted, fitted.df, _boundary(path, stop.u)[0]
     # Only robust tests, and mixtures for several bounds, depend on the covariance.
-    local = local_at_estimate(subject, restriction, path.metric, robust or most > 1)
+    local = local_at_estimate(fitted, restriction, path.metric, robust or most > 1)
     weights = _ratio_weights(local.variance, local.model_variance) if robust else jnp.ones(1)
-    dispersion = subject.dispersion
+    dispersion = fitted.dispersion
     # An estimate on the null's boundary gives exactly 0, which is an atom of the law.
     at_null = jnp.all(path.centre == path.end)
     statistic = jnp.where(at_null, 0.0, jnp.maximum(2 * (path.value - stop.value), 0.0) / dispersion)
-    edges = edge_count(subject, restriction)
+    edges = edge_count(fitted, restriction)
     unknown = jnp.isnan(edges) | (robust and count > 1 and jnp.any(sides != 0))
     reason = first_status(
         ((reason != Status.OK.value) & (reason != Fault.UNIDENTIFIED.value), reason),
-        _too_few_clusters(df, subject.covariance.robust, count),
+        _too_few_clusters(df, fitted.covariance.robust, count),
         (path.overtaken(stop, dispersion * weights[-1]), Fault.NOT_MAXIMUM),
         (reason != Status.OK.value, reason),
         (unknown | ((edges > 0) & (alternative != "two-sided")), Fault.UNKNOWN_LAW),
@@ -148,7 +148,7 @@ def _likelihood_ratio(subject: Subject, restriction: Restriction, alternative: s
     if robust and count > 1:
         return make_test(name, statistic, count, weighted_chi2_tail(statistic, weights, df), reason)
     pvalue = mixture_tail(statistic / weights[0], local.variance, sides, most, df)
-    if subject.maybe_irregular:
+    if fitted.maybe_irregular:
         pvalue = jnp.where(edges > 0, chi2_tail(statistic, count + edges), pvalue)
     return make_test(name, statistic, count + jnp.nan_to_num(edges), pvalue, reason)
 
@@ -171,12 +171,12 @@ def wald_test(fit: WaldEstimate, null: Any, *, alternative: str = "two-sided") -
     if not isinstance(fit, Fit):
         restriction = _checked(fit, None, null, alternative)
         return announced(_plain_wald(fit.flat, fit.cov, fit.df, fit.code, False, restriction, alternative))
-    subject = as_subject(fit, "A Wald test")
-    restriction = _checked(fit, subject.task, null, alternative)
+    fitted = as_fitted(fit, "A Wald test")
+    restriction = _checked(fit, fitted.task, null, alternative)
     if restriction.most_on_bounds:
-        return announced(_boundary_wald(subject, restriction, alternative))
-    numbers = subject.solution.theta, subject.cov, subject.df, subject.code
-    return announced(_plain_wald(*numbers, subject.covariance.robust, restriction, alternative))
+        return announced(_boundary_wald(fitted, restriction, alternative))
+    numbers = fitted.solution.theta, fitted.cov, fitted.df, fitted.code
+    return announced(_plain_wald(*numbers, fitted.covariance.robust, restriction, alternative))
 
 
 @over_batches
@@ -188,8 +188,8 @@ def score_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
     observed information is not positive definite. The reference is χ²_q, or on a boundary a mixture. `null` and
     `alternative` are as for `wald_test`.
     """
-    subject = as_subject(fit, "A score test")
-    return announced(_score(subject, _checked(fit, subject.task, null, alternative), alternative))
+    fitted = as_fitted(fit, "A score test")
+    return announced(_score(fitted, _checked(fit, fitted.task, null, alternative), alternative))
 
 
 @over_batches
@@ -200,6 +200,6 @@ def lr_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
     where λ are the eigenvalues of (G·A⁻¹·Gᵀ)⁻¹·G·V·Gᵀ (Kent, 1982). Classical least squares gives q·F, and GMM
     the rise in J at the final weights. `null` and `alternative` are as for `wald_test`.
     """
-    subject = as_subject(fit, "A likelihood-ratio test")
-    subject.require_criterion("A likelihood-ratio test", "ap.score_test or ap.wald_test")
-    return announced(_likelihood_ratio(subject, _checked(fit, subject.task, null, alternative), alternative))
+    fitted = as_fitted(fit, "A likelihood-ratio test")
+    fitted.require_criterion("A likelihood-ratio test", "ap.score_test or ap.wald_test")
+    return announced(_likelihood_ratio(fitted, _checked(fit, fitted.task, null, alternative), alternative))

@@ -8,46 +8,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import staged
 from .._derivatives.sums import weigh
 from .._fitting.result import Fit
+from .._inputs.layout import not_found
 from .._integration.quadrature import Integrand, nodes
 from .._laws.density import Density, is_integrable, make_density, table_with_response
 from .._laws.model import Model
 from .._numerics.chunks import scan_rows
-from .._numerics.layout import not_found
 from .._numerics.linalg import positive_inverse, with_identity
-from .._numerics.staging import staged
 from .._solving.status import Status, first_status
 from .elimination import has_kinks
+from .fitted import Fitted, as_fitted, over_batches, working_metric
 from .references import chi2_tail
 from .result import Fault, Test, announced, make_test
-from .subject import Subject, as_subject, over_batches, working_metric
 
 # The indicators' variance has about d⁴/4 entries.
 _MAX_PARAMETERS = 40
 _VARIANCES = ("expected", "opg")
 
 
-def _indicators(subject: Subject, program: Any, axes: Array, inputs: Any) -> Array:
+def _indicators(fitted: Fitted, program: Any, axes: Array, inputs: Any) -> Array:
     """A row's score s, then the lower triangle of s·sᵀ plus its Hessian, along `axes`."""
 
     def term(v: Array) -> Array:
-        return program.term(program.chart.natural(subject.solution.point + axes @ v), inputs)
+        return program.term(program.chart.natural(fitted.solution.point + axes @ v), inputs)
 
     hessian, score = jax.jacfwd(lambda v: (jax.grad(term)(v),) * 2, has_aux=True)(jnp.zeros(len(axes)))
     return jnp.concatenate([score, (hessian + jnp.outer(score, score))[np.tril_indices(len(axes))]])
 
 
-def _expected_products(
-    subject: Subject, density: Density, given: tuple[Array, ...], axes: Array
-) -> tuple[Array, Array]:
+def _expected_products(fitted: Fitted, density: Density, given: tuple[Array, ...], axes: Array) -> tuple[Array, Array]:
     """The sum over rows of the indicators' second moments under the fitted model, and how many integrals failed."""
-    objective = subject.task.objective
+    objective = fitted.task.objective
 
     def of_row(given: Any) -> tuple[Array, Array, Array]:
-        at = lambda y: _indicators(subject, density.program, axes, density.inputs(given, y))
+        at = lambda y: _indicators(fitted, density.program, axes, density.inputs(given, y))
         guide = Integrand(lambda y: 1 + jnp.sum(at(y) ** 2)[None], 1e-10, 60)
-        x, weights, integral = nodes(density.measure(subject.solution.theta, given), guide)
+        x, weights, integral = nodes(density.measure(fitted.solution.theta, given), guide)
         return (
             jnp.where(weights[:, None] != 0, jax.vmap(at)(x), 0.0),
             weights,
@@ -66,28 +64,28 @@ def _expected_products(
 
 
 @staged
-def _test(subject: Subject, density: Density | None, given: tuple[Array, ...]) -> Test:
-    task, objective, size = subject.task, subject.task.objective, subject.task.chart.size
+def _test(fitted: Fitted, density: Density | None, given: tuple[Array, ...]) -> Test:
+    task, objective, size = fitted.task, fitted.task.objective, fitted.task.chart.size
     # Along these axes a row has unit information, so that a negligible variance can be told from a small unit.
-    root = jnp.linalg.cholesky(with_identity(working_metric(subject) * objective.mass, task.movable))
+    root = jnp.linalg.cholesky(with_identity(working_metric(fitted) * objective.mass, task.movable))
     axes = jnp.where(task.movable[:, None], root, 0.0)
 
     def of_part(part: Any) -> tuple[Array, Array]:
-        rows = part.map_rows(functools.partial(_indicators, subject, objective.program, axes))
+        rows = part.map_rows(functools.partial(_indicators, fitted, objective.program, axes))
         return jnp.sum(weigh(rows, part.weights), 0), part.gram(rows)
 
     total, products = objective.in_chunks(of_part, size**2)
-    products, failures = (products, 0) if density is None else _expected_products(subject, density, given, axes)
+    products, failures = (products, 0) if density is None else _expected_products(fitted, density, given, axes)
     # Estimating θ removes the part of the indicators that the score explains.
     slopes = products[size:, :size] @ positive_inverse(with_identity(products[:size, :size], task.movable))[0]
-    bends, vectors = jnp.linalg.eigh(products[size:, size:] - slopes @ products[:size, size:])
-    kept = bends > 1e-7 * objective.mass
-    statistic = jnp.sum(jnp.where(kept, ((total[size:] - slopes @ total[:size]) @ vectors) ** 2 / bends, 0.0))
+    eigenvalues, vectors = jnp.linalg.eigh(products[size:, size:] - slopes @ products[:size, size:])
+    kept = eigenvalues > 1e-7 * objective.mass
+    statistic = jnp.sum(jnp.where(kept, ((total[size:] - slopes @ total[:size]) @ vectors) ** 2 / eigenvalues, 0.0))
     df = jnp.sum(kept)
     reason = first_status(
-        (subject.code != Status.OK.value, subject.code),
+        (fitted.code != Status.OK.value, fitted.code),
         (failures > 0, Fault.NO_MOMENTS),
-        (jnp.isnan(jnp.sum(bends)), Fault.SINGULAR),
+        (jnp.isnan(jnp.sum(eigenvalues)), Fault.SINGULAR),
         (df == 0, Fault.NO_VARIATION),
     )
     return make_test("Information-matrix test", statistic, df, chi2_tail(statistic, df), reason)
@@ -102,8 +100,8 @@ def information_matrix_test(fit: Fit, *, variance: str = "expected") -> Test:
     Jarque and Bera's test. `variance="opg"` takes it from the data instead (Lancaster, 1984). That version
     rejects far too often even with thousands of rows, so refer it to `bootstrap_test`.
     """
-    subject, model = as_subject(fit, "The information-matrix test"), fit.setting.problem
-    objective = subject.task.objective
+    fitted, model = as_fitted(fit, "The information-matrix test"), fit.inputs.problem
+    objective = fitted.task.objective
     if variance not in _VARIANCES:
         raise ValueError(not_found(variance, _VARIANCES, "variance"))
     if not isinstance(model, Model) or objective.sampling:
@@ -115,12 +113,12 @@ def information_matrix_test(fit: Fit, *, variance: str = "expected") -> Test:
             f"The information-matrix test is limited to {_MAX_PARAMETERS} parameters, not {fit.layout.size}."
         )
     if variance == "opg":
-        return announced(_test(subject, None, ()))
+        return announced(_test(fitted, None, ()))
     if not is_integrable(model):
         raise ValueError(
             "The information-matrix test integrates over the model, so it needs the `support` of a single response. "
             "Otherwise use variance='opg', with ap.bootstrap_test for its p-value."
         )
-    table = table_with_response(model, fit.setting.table)
+    table = table_with_response(model, fit.inputs.table)
     density = make_density(model, fit.layout, table, "The information-matrix test")
-    return announced(_test(subject, density, density.read(table)))
+    return announced(_test(fitted, density, density.read(table)))

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import betainc
 
-from .._numerics.arguments import number_between
-from .._numerics.data import make_column
-from .._numerics.precision import EPS, require_float64
-from .._numerics.staging import is_traced, staged
+from .._compiling.precision import EPS, require_float64
+from .._compiling.staging import is_traced, staged
+from .._inputs.arguments import number_between
+from .._inputs.data import make_column
 from .._solving.status import Status, first_status
 from .references import sided_tail
 from .result import Fault, Test, announced, check_alternative, make_test

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics import lanes
+from .._compiling import batching
 from .._numerics.linalg import diagonal, positive_inverse, unit_diagonal
-from .._solving.landscape import Landscape
+from .._solving.merit import MeritFunction
 from .._solving.solution import REFIT_TOLERANCE, Task
 from .._solving.solve import solve
 from .._solving.status import Status, estimate_is_valid, first_status
 from .elimination import meet, shortest_moves, solve_eliminated, stay_inside
+from .fitted import Fitted, working_metric
 from .restriction import Restriction
 from .result import FIRST_FAULT, Fault
-from .subject import Subject, working_metric
 
 MAX_SOLVER_FAILURES = 10
 
@@ -41,13 +41,13 @@ class Stop(NamedTuple):
         return self.status < FIRST_FAULT
 
 
-def _equations_as_moments(subject: Subject, restriction: Restriction) -> Task:
+def _equations_as_moments(fitted: Fitted, restriction: Restriction) -> Task:
     """The task that solves as many combinations of the equations as the restriction leaves parameters.
 
     If the equations are a gradient these are its components along the null, so that the restricted maximum
     is found. Otherwise no equation belongs to any one parameter, and they are the efficient combinations.
     """
-    task, solution = subject.task, subject.solution
+    task, solution = fitted.task, fitted.solution
     inverse, variance = solution.inverse_bread, solution.sandwich
     guide = variance
     if task.chart.is_identity:
@@ -97,7 +97,7 @@ class Path(NamedTuple):
         return Stop(jnp.zeros(()), u, self.value, jnp.int32(Status.OK), nowhere, velocity, velocity)
 
     def _value(self, u: Array) -> Array:
-        return Landscape(self.task, self.task.whitener).value(u)
+        return MeritFunction(self.task, self.task.whitener).value(u)
 
     def slope(self, stop: Stop) -> Array:
         """The derivative of the restricted optimum in t, by the envelope theorem."""
@@ -143,13 +143,13 @@ class Path(NamedTuple):
         return stop.value - self.value > 1e-6 * dispersion + 1e-10 * jnp.abs(self.value)
 
 
-def path_from(subject: Subject, restriction: Restriction) -> Path:
+def path_from(fitted: Fitted, restriction: Restriction) -> Path:
     """The path from the estimate to the restriction's target."""
-    task, solution, metric = subject.task, subject.solution, working_metric(subject)
+    task, solution, metric = fitted.task, fitted.solution, working_metric(fitted)
     if task.objective.program.form == "equations":
-        task = _equations_as_moments(subject, restriction)
+        task = _equations_as_moments(fitted, restriction)
     status = first_status(
-        (~estimate_is_valid(subject.code), subject.code),
+        (~estimate_is_valid(fitted.code), fitted.code),
         (~independent(restriction.box_jacobian(task.chart, solution.point), metric), Fault.DEPENDENT),
     )
     centre, end = restriction(solution.theta), jnp.asarray(restriction.target)
@@ -183,8 +183,8 @@ def restricted_fit(path: Path) -> tuple[Stop, Array]:
         stop = path.visit(state.last, t)
         good, taken = estimate_is_valid(stop.status), t - state.last.t
         return _State(
-            lanes.choose(good, stop, state.last),
-            lanes.choose(t == 1, stop, state.final),
+            batching.choose(good, stop, state.last),
+            batching.choose(t == 1, stop, state.final),
             jnp.where(good, 2 * taken, taken / 3),
             state.failures + (stop.started & ~good),
             state.tries + 1,
@@ -192,7 +192,7 @@ def restricted_fit(path: Path) -> tuple[Stop, Array]:
 
     origin = path.origin()
     unreached = origin._replace(status=jnp.int32(Status.NOT_CONVERGED))
-    end = lanes.iterate(running, advance, _State(origin, unreached, jnp.ones(()), jnp.array(0), jnp.array(0)))
+    end = batching.iterate(running, advance, _State(origin, unreached, jnp.ones(()), jnp.array(0), jnp.array(0)))
     final, chart = end.final, path.task.chart
     impossible = (final.status == Fault.NOT_FINITE.value) & (final.value == -np.inf) & (end.failures == 0)
     regular = path.restriction.function is None or independent(

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.record import Record
+from .._compiling.staging import is_traced, staged
 from .._fitting.result import Fit
 from .._functions.tails import check_level, critical_value
 from .._numerics.linalg import positive_inverse, sandwich
-from .._numerics.record import Record
-from .._numerics.staging import is_traced, staged
 from .._solving.status import Status, first_status
 from .crossing import Reading, crossing
+from .fitted import Fitted, as_fitted, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
 from .path import Path, Stop, path_from, restricted_fit
 from .replication import map_in_blocks
 from .restriction import Restriction, as_quantities
 from .result import Fault, announce
-from .subject import Subject, as_subject, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
 
 _MAX_POINTS = 10_000
 
@@ -34,12 +34,12 @@ class _Profile(NamedTuple):
     edges: Array
 
 
-def _profile(subject: Subject, restriction: Restriction) -> _Profile:
-    refuse_derivatives(subject, restriction)
-    path, robust = path_from(subject, restriction), subject.adjusted
-    local = local_at_estimate(subject, restriction, path.metric, robust)
+def _profile(fitted: Fitted, restriction: Restriction) -> _Profile:
+    refuse_derivatives(fitted, restriction)
+    path, robust = path_from(fitted, restriction), fitted.adjusted
+    local = local_at_estimate(fitted, restriction, path.metric, robust)
     precision, definite = positive_inverse(local.variance)
-    edges = edge_count(subject, restriction)
+    edges = edge_count(fitted, restriction)
     status = first_status(
         (path.status != Status.OK.value, path.status),
         (jnp.isnan(edges), Fault.UNKNOWN_LAW),
@@ -51,7 +51,7 @@ def _profile(subject: Subject, restriction: Restriction) -> _Profile:
             # Chandler and Bate's (2007) vertical adjustment: along each ray, the curvature becomes the sandwich's.
             curvature = positive_inverse(local.model_variance)[0]
             return (direction @ curvature @ direction) / (direction @ precision @ direction)
-        return subject.dispersion
+        return fitted.dispersion
 
     rough = sandwich(restriction.box_jacobian(path.task.chart, path.task.start), path.metric)
     return _Profile(path._replace(status=status), jnp.where(definite, local.variance, rough), dispersion, edges)
@@ -71,7 +71,7 @@ def _reach(profile: _Profile, direction: Array, read: Callable[[Path, Stop], Rea
     return jnp.where((direction == 0) & (t == np.inf), path.centre, point), reason
 
 
-def _deviance_reach(subject: Subject, profile: _Profile, directions: Array, critical: Array) -> Any:
+def _deviance_reach(fitted: Fitted, profile: _Profile, directions: Array, critical: Array) -> Any:
     def read(path: Path, stop: Stop) -> Reading:
         dispersion = profile.dispersion(path.end - path.centre)
         threshold = dispersion * critical**2 / 2
@@ -79,7 +79,7 @@ def _deviance_reach(subject: Subject, profile: _Profile, directions: Array, crit
         fault = first_status((path.overtaken(stop, dispersion), Fault.NOT_MAXIMUM))
         return Reading(height, -path.slope(stop) / (2 * height * threshold), fault)
 
-    return map_in_blocks(lambda d: _reach(profile, critical * d, read, False), directions, subject.task.objective)
+    return map_in_blocks(lambda d: _reach(profile, critical * d, read, False), directions, fitted.task.objective)
 
 
 def _cutoff(level: Any, df: Array | None) -> Any:
@@ -94,11 +94,11 @@ def _critical_root(cutoff: Array, edges: Array) -> Array:
 
 
 @staged
-def _profile_interval(subject: Subject, restriction: Restriction, cutoff: Array) -> Any:
-    subject = subject.at_optimum()
-    profile = _profile(subject, restriction)
+def _profile_interval(fitted: Fitted, restriction: Restriction, cutoff: Array) -> Any:
+    fitted = fitted.at_optimum()
+    profile = _profile(fitted, restriction)
     directions = np.array([[-1.0], [1.0]]) * jnp.sqrt(profile.variance)
-    ends, reasons = _deviance_reach(subject, profile, directions, _critical_root(cutoff, profile.edges))
+    ends, reasons = _deviance_reach(fitted, profile, directions, _critical_root(cutoff, profile.edges))
     return (ends[0, 0], ends[1, 0]), reasons
 
 
@@ -106,10 +106,10 @@ def _number(value: Any) -> Any:
     return value if is_traced(value) else np.float64(value)
 
 
-def _criterion_subject(fit: Fit) -> Subject:
-    subject = as_subject(fit, "A profile")
-    subject.require_criterion("A profile", "ap.score_interval")
-    return subject
+def _criterion_subject(fit: Fit) -> Fitted:
+    fitted = as_fitted(fit, "A profile")
+    fitted.require_criterion("A profile", "ap.score_interval")
+    return fitted
 
 
 @over_batches
@@ -121,25 +121,25 @@ def profile_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Arr
     critical value is scaled as in the test. Venzon and Moolgavkar (1988), *A method for computing
     profile-likelihood-based confidence intervals*.
     """
-    subject = _criterion_subject(fit)
-    restriction = as_quantities(fit, subject.task, of, 1)
-    ends, reasons = _profile_interval(subject, restriction, _cutoff(level, subject.df))
+    fitted = _criterion_subject(fit)
+    restriction = as_quantities(fit, fitted.task, of, 1)
+    ends, reasons = _profile_interval(fitted, restriction, _cutoff(level, fitted.df))
     announce(reasons)
     return ends  # type: ignore[no-any-return]
 
 
 @staged
-def _score_interval(subject: Subject, restriction: Restriction, critical: Any) -> Any:
-    subject = subject.at_optimum()
-    profile = _profile(dataclasses.replace(subject, maybe_irregular=False), restriction)
+def _score_interval(fitted: Fitted, restriction: Restriction, critical: Any) -> Any:
+    fitted = fitted.at_optimum()
+    profile = _profile(dataclasses.replace(fitted, maybe_irregular=False), restriction)
 
     def read(path: Path, stop: Stop) -> Reading:
-        local = local_at(subject, restriction, stop.u, stop.at_bound, path.metric)
+        local = local_at(fitted, restriction, stop.u, stop.at_bound, path.metric)
         return Reading(jnp.abs(local.shift[0]) / jnp.sqrt(local.variance[0, 0]) / critical)
 
     # A score statistic can fall again far from the estimate, so the first step is a short one.
     directions = np.array([[-0.7], [0.7]]) * critical * jnp.sqrt(profile.variance)
-    ends, reasons = map_in_blocks(lambda d: _reach(profile, d, read, True), directions, subject.task.objective)
+    ends, reasons = map_in_blocks(lambda d: _reach(profile, d, read, True), directions, fitted.task.objective)
     return (ends[0, 0], ends[1, 0]), reasons
 
 
@@ -149,8 +149,8 @@ def score_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Array
 
     For a proportion with `cov="expected"` this is Wilson's (1927) interval. `of` is as for `profile_interval`.
     """
-    subject, critical = as_subject(fit, "A score interval"), critical_value(level, None)
-    ends, reasons = _score_interval(subject, as_quantities(fit, subject.task, of, 1), _number(critical))
+    fitted, critical = as_fitted(fit, "A score interval"), critical_value(level, None)
+    ends, reasons = _score_interval(fitted, as_quantities(fit, fitted.task, of, 1), _number(critical))
     announce(reasons)
     return ends  # type: ignore[no-any-return]
 
@@ -172,19 +172,19 @@ class ProfileCurve(Record):
 
 
 @staged
-def _curve(subject: Subject, restriction: Restriction, values: Array, cutoff: Array) -> Any:
-    subject = subject.at_optimum()
-    profile = _profile(subject, restriction)
+def _curve(fitted: Fitted, restriction: Restriction, values: Array, cutoff: Array) -> Any:
+    fitted = fitted.at_optimum()
+    profile = _profile(fitted, restriction)
 
     def at(value: Array) -> tuple[Array, Array, Array]:
         stop, reason = restricted_fit(profile.path._replace(end=value[None]))
         ok = (reason == Status.OK.value) | (reason == Fault.UNIDENTIFIED.value)
         deviance = 2 * (profile.path.value - stop.value) / profile.dispersion(jnp.ones(1))
-        theta = jnp.where(ok & stop.started, subject.task.chart.natural(stop.u), np.nan)
+        theta = jnp.where(ok & stop.started, fitted.task.chart.natural(stop.u), np.nan)
         return jnp.where(ok, deviance, np.nan), theta, ok
 
-    deviance, theta, ok = map_in_blocks(at, values, subject.task.objective)
-    root, params = _critical_root(cutoff, profile.edges), subject.task.objective.program.layout.unravel(theta)
+    deviance, theta, ok = map_in_blocks(at, values, fitted.task.objective)
+    root, params = _critical_root(cutoff, profile.edges), fitted.task.objective.program.layout.unravel(theta)
     along = {"values": values, "deviance": deviance, "params": params, "ok": ok}
     return {**along, "estimate": profile.path.centre[0], "threshold": root**2}, profile.path.status
 
@@ -200,19 +200,19 @@ def profile_curve(fit: Fit, of: Any, values: Any = None, *, points: int = 41, le
 
     By default these are `points` values that span the profile interval at `level` and a margin.
     """
-    subject = _criterion_subject(fit)
-    restriction = as_quantities(fit, subject.task, of, 1)
-    cutoff = _cutoff(level, subject.df)
+    fitted = _criterion_subject(fit)
+    restriction = as_quantities(fit, fitted.task, of, 1)
+    cutoff = _cutoff(level, fitted.df)
     if values is None:
         _check_points(points, 2)
-        ends, _ = _profile_interval(subject, restriction, _cutoff(1 - (1 - level) / 5, subject.df))
+        ends, _ = _profile_interval(fitted, restriction, _cutoff(1 - (1 - level) / 5, fitted.df))
         values = _span(fit.flat, fit.cov, restriction, ends, int(points))
     else:
         values = (jnp if is_traced(values) else np).asarray(values, float)
         if values.ndim != 1 or (not is_traced(values) and not np.isfinite(values).all()):
             raise ValueError("`values` must be a vector of finite numbers.")
         _check_points(len(values), 1)
-    numbers, reason = _curve(subject, restriction, values, cutoff)
+    numbers, reason = _curve(fitted, restriction, values, cutoff)
     announce(reason)
     return ProfileCurve(**numbers, name=of if isinstance(of, str) else "g(theta)", level=level)
 
@@ -237,13 +237,13 @@ class ProfileContour(Record):
 
 
 @staged
-def _contour(subject: Subject, restriction: Restriction, level: Any, points: int) -> Any:
-    subject = dataclasses.replace(subject.at_optimum(), maybe_irregular=False)
-    profile, angles, df = _profile(subject, restriction), 2 * np.pi * np.arange(points) / points, subject.df
+def _contour(fitted: Fitted, restriction: Restriction, level: Any, points: int) -> Any:
+    fitted = dataclasses.replace(fitted.at_optimum(), maybe_irregular=False)
+    profile, angles, df = _profile(fitted, restriction), 2 * np.pi * np.arange(points) / points, fitted.df
     directions = np.column_stack([np.cos(angles), np.sin(angles)]) @ jnp.linalg.cholesky(profile.variance).T
     threshold = -2 * jnp.log1p(-level)
     threshold = threshold if df is None else df * jnp.expm1(threshold / df)
-    return *_deviance_reach(subject, profile, directions, jnp.sqrt(threshold)), profile.path.centre
+    return *_deviance_reach(fitted, profile, directions, jnp.sqrt(threshold)), profile.path.centre
 
 
 @over_batches
@@ -255,9 +255,9 @@ def profile_contour(fit: Fit, of: Any, level: float = 0.95, *, points: int = 64)
     """
     check_level(level)
     _check_points(points, 3)
-    subject = _criterion_subject(fit)
-    restriction = as_quantities(fit, subject.task, of, 2)
-    edge, reasons, estimate = _contour(subject, restriction, _number(level), int(points))
+    fitted = _criterion_subject(fit)
+    restriction = as_quantities(fit, fitted.task, of, 2)
+    edge, reasons, estimate = _contour(fitted, restriction, _number(level), int(points))
     announce(reasons)
     named = restriction.positions is not None
     first, second = [fit.labels[p] for p in restriction.positions] if named else ["g(theta)[0]", "g(theta)[1]"]

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling.partly_traced import PartlyTraced
 from .._covariance.base import Covariance
 from .._covariance.cluster import BoundCluster
 from .._fitting.gmm import Gmm
+from .._fitting.inputs import FitInputs, is_start_function
 from .._fitting.method import Method
 from .._fitting.one_step import Steps
 from .._fitting.result import Fit, finish
-from .._fitting.setting import Setting, is_start_function
 from .._fitting.weights import Frequency
+from .._inputs.arguments import whole_number
+from .._inputs.data import Column, as_table
+from .._inputs.layout import ravel
 from .._laws.fisher import Fisher
 from .._laws.model import Model
-from .._numerics.arguments import whole_number
-from .._numerics.data import Column, as_table
-from .._numerics.kept import Kept
-from .._numerics.layout import ravel
 from .._solving.solution import REFIT_TOLERANCE, Task
 
 
@@ -66,16 +66,18 @@ class Refit(NamedTuple):
             self.task._replace(objective=dataclasses.replace(objective, columns=columns)), drawn, functions
         )
         numbers = finish(self.method, task, self.method.run(task, self.covariance), self.covariance)
-        return Fit(layout, numbers, Kept((Setting(model, drawn, None, None, task), self.method, self.covariance)))
+        return Fit(
+            layout, numbers, PartlyTraced((FitInputs(model, drawn, None, None, task), self.method, self.covariance))
+        )
 
 
 def require_simulation(fit: Fit) -> None:
-    problem = fit.setting.problem
+    problem = fit.inputs.problem
     if not isinstance(problem, Model) or (problem.support is None and problem.sample is None):
         raise ValueError(
             "A parametric bootstrap draws from the fit, which needs an ap.Model with `support` or `sample`."
         )
-    if isinstance(fit.setting.weights, Frequency):
+    if isinstance(fit.inputs.weights, Frequency):
         raise ValueError("A parametric bootstrap draws each observation, so repeat the rows in place of ap.Frequency.")
 
 
@@ -93,10 +95,10 @@ def _cells(column: Column) -> Any:
 
 
 def make_refit(fit: Fit, simulated: bool, steps: int | None) -> tuple[Refit, Functions]:
-    setting, method, solution = fit.setting, fit.method.estimator, fit.solution
-    task, objective, n = setting.task, setting.task.objective, setting.table.n
+    inputs, method, solution = fit.inputs, fit.method.estimator, fit.solution
+    task, objective, n = inputs.task, inputs.task.objective, inputs.table.n
     if not objective.program.whole_sample:
-        weights = None if setting.weights is None or objective.weights is None else objective.weights[:n]
+        weights = None if inputs.weights is None or objective.weights is None else objective.weights[:n]
         objective = dataclasses.replace(objective, columns=tuple(c[:n] for c in objective.columns), weights=weights)
 
     def unpadded(part: Any) -> Any:
@@ -110,8 +112,8 @@ def make_refit(fit: Fit, simulated: bool, steps: int | None) -> tuple[Refit, Fun
             raise ValueError("A one-step fit is repeated as it is, so `steps` does not apply to it.")
         method = Steps(whole_number(steps, "steps"))
     start = task.start if own_start else jnp.where(solution.at_bound, task.start, solution.point)
-    init = setting.init if own_start and is_start_function(setting.init) else None
-    data = jax.tree.map(_cells, setting.table.tree) if simulated or init is not None else None
+    init = inputs.init if own_start and is_start_function(inputs.init) else None
+    data = jax.tree.map(_cells, inputs.table.tree) if simulated or init is not None else None
     method, covariance = jax.tree.map(
         unpadded, (method, fit.covariance), is_leaf=lambda x: isinstance(x, BoundCluster | Fisher)
     )
@@ -119,4 +121,4 @@ def make_refit(fit: Fit, simulated: bool, steps: int | None) -> tuple[Refit, Fun
         task._replace(objective=objective, start=start, tolerance=REFIT_TOLERANCE), method, covariance, fit.flat, data
     )
     refit = jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, refit)
-    return refit, Functions(setting.problem if simulated else None, init)
+    return refit, Functions(inputs.problem if simulated else None, init)

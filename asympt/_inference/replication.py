@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.cache import Cache
+from .._compiling.staging import is_eager, is_traced
+from .._inputs.arguments import whole_number
 from .._montecarlo.engine import Engine
 from .._montecarlo.streams import replicate_key, stream_roots
 from .._montecarlo.workers import run_chunks
-from .._numerics import lanes
-from .._numerics.arguments import whole_number
-from .._numerics.fingerprint import Cache
-from .._numerics.staging import is_eager, is_traced
 from .._solving.objective import Objective
 
 T = TypeVar("T")
@@ -30,11 +30,11 @@ def map_in_blocks(fn: Callable[[Array], T], items: Any, objective: Objective) ->
     count = len(items)
     blocks = -(-count // max(_BLOCK_ROWS // objective.length, 1))
     if blocks == 1:
-        return lanes.map_lanes(fn, items)
+        return batching.map_batch(fn, items)
     padded = jnp.resize(items, (blocks, -(-count // blocks), *items.shape[1:]))
-    if lanes.attempting():
-        result, unfinished = lax.map(lambda block: lanes.attempt(lambda: lanes.map_lanes(fn, block)), padded)
-        lanes.defer(jnp.any(unfinished))
+    if batching.attempting():
+        result, unfinished = lax.map(lambda block: batching.attempt(lambda: batching.map_batch(fn, block)), padded)
+        batching.defer(jnp.any(unfinished))
     else:
         result = lax.map(jax.vmap(fn), padded)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], result)  # type: ignore[no-any-return]
@@ -49,7 +49,7 @@ def check_reps(reps: Any, width: int) -> int:
 
 def stream_root(seed: int, key: Any) -> Any:
     """The raw key from which replicate r's is derived."""
-    if lanes.within_attempt() and not is_traced(key):
+    if batching.within_attempt() and not is_traced(key):
         raise ValueError(
             "Inside a study, a constant seed would resample every data set in the same way. Give the estimator an "
             "argument named `key`, and pass it on as key=key."

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_traced
 from .._derivatives.parameter_function import Traced, of_parameters
 from .._fitting.estimate import WaldEstimate
-from .._numerics.chart import Chart
-from .._numerics.layout import Layout, path_name
+from .._inputs.chart import Chart
+from .._inputs.layout import Layout, path_name
 from .._numerics.linalg import irregular
-from .._numerics.staging import is_traced
 from .._solving.solution import Task
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.caller import warn_caller
-from .._numerics.record import Record
-from .._numerics.staging import is_eager, is_traced
+from .._compiling.record import Record
+from .._compiling.staging import is_eager, is_traced
+from .._reporting.caller import warn_caller
 from .._solving.status import FitWarning, Status, estimate_is_valid
 
 _ALTERNATIVES = ("two-sided", "greater", "less")

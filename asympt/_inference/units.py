@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling.record import Record
+from .._compiling.staging import is_traced
 from .._covariance.base import Robust, Variance
 from .._derivatives.sums import weigh
-from .._numerics.record import Record
-from .._numerics.staging import is_traced
 from .._solving.objective import Objective
 
 
@@ -54,7 +54,7 @@ class Units(Record):
         return dataclasses.replace(objective, weights=self.base).reweighted(self.spread(multiplicities))
 
 
-class Rows(Units):
+class SingleRows(Units):
     def resample(self, key: Array) -> Array:
         return _uniform_counts(key, *[len(self.expected)] * 3)
 

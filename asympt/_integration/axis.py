@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics import lanes
-from .._numerics.precision import EPS
+from .._compiling import batching
+from .._compiling.precision import EPS
 
 _DECADES = 100
 _GRID = np.arange(-8.0, 9.0)
@@ -78,9 +78,9 @@ def locate(logf: Callable[[Array], Array], lower: Array, upper: Array, hints: Ar
         done = inside & (jnp.sum(grid > top - 5) >= 3)
         width = state.spacing * jnp.maximum(jnp.sum(grid > top - 2), 2) / 4
         moved = _Zoom(best, jnp.where(inside, state.spacing / 7, state.spacing), width, done, state.zooms)
-        return lanes.choose(state.done, state, moved)._replace(zooms=state.zooms + 1)
+        return batching.choose(state.done, state, moved)._replace(zooms=state.zooms + 1)
 
     start = _Zoom(jnp.zeros(()), jnp.full((), 4.0, float), jnp.ones(()), jnp.array(False), jnp.array(0))
-    found = lax.while_loop(lambda state: (state.zooms < _MAX_ZOOMS) & lanes.any_lane(~state.done), zoom, start)
+    found = lax.while_loop(lambda state: (state.zooms < _MAX_ZOOMS) & batching.any_in_batch(~state.done), zoom, start)
     centre, slope = rough.point(found.best)
     return Axis(lower, upper, centre, slope * jnp.where(found.done, jnp.minimum(found.width, 1.0), 1.0))

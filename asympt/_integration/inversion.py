@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics.record import Record
+from .._compiling.record import Record
 from .axis import Axis
 from .measure import FEW_COUNTS, MASS_TOLERANCE, Measure, has_hidden_peak, search_urgency, tails
 from .panels import NODES, Panels, refine, whole_numbers

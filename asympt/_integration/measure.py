@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.domains import Counts, Domain, Finite, WithAtoms
-from .._numerics.precision import EPS
+from .._compiling.precision import EPS
+from .._inputs.domains import Counts, Domain, Finite, WithAtoms
 from .axis import Axis, locate
 from .panels import LARGEST_COUNT, NODES, Panels, Rule, continuous_rule, discrete_rule
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 from numpy.polynomial import chebyshev, legendre
 
-from .._numerics import lanes
-from .._numerics.closure import trace_once
-from .._numerics.elementary import BERNOULLI
-from .._numerics.precision import EPS
+from .._compiling import batching
+from .._compiling.closure import trace_once
+from .._compiling.elementary import BERNOULLI
+from .._compiling.precision import EPS
 from .axis import Axis
 
 T = TypeVar("T")
@@ -139,7 +139,7 @@ def refine(
         halves = Panels(a, b, running & (a < b), assess_two(a, b))
         panels = panels._replace(alive=panels.alive & (np.arange(size) != replaced))
         panels = jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, used, 0), panels, halves)
-        return panels, used + 2, lanes.any_lane(running) & (used + 2 < size)
+        return panels, used + 2, batching.any_in_batch(running) & (used + 2 < size)
 
     found = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
     blank = Panels(jnp.zeros(size), jnp.zeros(size), jnp.zeros(size, bool), found)

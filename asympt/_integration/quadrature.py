@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics import lanes
-from .._numerics.domains import Finite
+from .._compiling import batching
+from .._inputs.domains import Finite
 from .axis import Axis
 from .measure import FEW_COUNTS, MASS_TOLERANCE, Measure, has_hidden_peak, search_urgency, tails
 from .panels import LARGEST_COUNT, Panels, refine
@@ -177,7 +177,7 @@ def integrate(measure: Measure, g: Integrand) -> Integral:
         _integral(g, value, rest, size),
     )
     return lax.cond(
-        lanes.any_lane(~settled), lambda: lanes.choose(settled, quick, _adapt(measure, g)[0]), lambda: quick
+        batching.any_in_batch(~settled), lambda: batching.choose(settled, quick, _adapt(measure, g)[0]), lambda: quick
     )
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
-from .._numerics import lanes
+from .._compiling import batching
+from .._compiling.staging import is_eager
 from .._numerics.linalg import matmul, positive_inverse
-from .._numerics.staging import is_eager
 
 _DEFAULT_NODES = {1: 31, 2: 15, 3: 9, 4: 7}
 _MAX_NODES, _MAX_POINTS = 300, 2**16
@@ -87,7 +87,7 @@ def _peak(h: Callable[[Array], Array], size: int) -> tuple[Array, Array]:
         accepted = jnp.isfinite(value + gain) & (value >= state.value - 1e-10 * jnp.abs(value))
         moved = _Search(z, value, inverse, step, state.trials + 1, gain > 1e-12)
         shorter = state._replace(move=state.move / 4, trials=state.trials + 1, running=state.trials > 0)
-        return lanes.choose(accepted, moved, shorter)
+        return batching.choose(accepted, moved, shorter)
 
     zeros = jnp.zeros(size)
     start = _Search(zeros, jnp.array(-np.inf, float), jnp.eye(size), zeros, jnp.array(0), jnp.array(True))

@@ -13,16 +13,16 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from .._compiling.closure import Closure, close
+from .._compiling.precision import require_float64
+from .._compiling.record import Record
+from .._compiling.staging import is_traced, staged
 from .._derivatives.mistakes import must_trace
 from .._derivatives.sums import weigh
+from .._inputs.data import as_table
 from .._integration.measure import MASS_TOLERANCE
 from .._integration.quadrature import Integral
 from .._numerics.chunks import scan_rows
-from .._numerics.closure import Closure, close
-from .._numerics.data import as_table
-from .._numerics.precision import require_float64
-from .._numerics.record import Record
-from .._numerics.staging import is_traced, staged
 from .columns import numeric_columns
 from .density import require_unit_mass
 from .draws import check_count

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._numerics.data import Column, Data, as_table
-from .._numerics.staging import is_traced
+from .._compiling.staging import is_traced
+from .._inputs.data import Column, Data, as_table
 
 
 def with_columns(data: Any, columns: Mapping[Any, Any]) -> Any:

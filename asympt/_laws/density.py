@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.cache import Cache
+from .._compiling.precision import require_float64
+from .._compiling.record import Record
+from .._compiling.staging import is_traced
 from .._derivatives.tracing import Trace, trace
+from .._inputs.chart import make_chart
+from .._inputs.data import Table, as_table
+from .._inputs.domains import Counts, Domain, Finite, Interval, WithAtoms
+from .._inputs.layout import Layout, ravel
 from .._integration.landmarks import Line, find_lines, zeros_of
 from .._integration.measure import MASS_TOLERANCE, Measure
-from .._numerics.chart import make_chart
-from .._numerics.data import Table, as_table
-from .._numerics.domains import Counts, Domain, Finite, Interval, WithAtoms
-from .._numerics.fingerprint import Cache
-from .._numerics.layout import Layout, ravel
-from .._numerics.precision import require_float64
-from .._numerics.record import Record
-from .._numerics.staging import is_traced
-from .._solving.program import Program, prepare
+from .._solving.prepare import prepare
+from .._solving.program import Program
 from .columns import placeholder, with_columns
 
 if TYPE_CHECKING:

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.closure import trace_once
+from .._compiling.no_derivative import refusing_derivatives
+from .._compiling.staging import is_eager, is_traced, staged
 from .._functions.rejection import jax_uniform
+from .._inputs.data import as_table
+from .._inputs.domains import Counts, Finite, Interval
+from .._inputs.padding import pad_rows, padded_length
 from .._integration.inversion import COARSE, PointTable, QuantileTable, atom_table, few_counts_table, quantile_table
 from .._integration.quadrature import ACCURATE
-from .._numerics import lanes
 from .._numerics.chunks import map_chunks
-from .._numerics.closure import trace_once
-from .._numerics.data import as_table
-from .._numerics.domains import Counts, Finite, Interval
-from .._numerics.no_derivative import refusing_derivatives
-from .._numerics.padding import pad_rows, padded_length
-from .._numerics.staging import is_eager, is_traced, staged
 from .columns import with_draws
 from .density import Density, flat_parameters, make_density, require_unit_mass, table_with_response
 from .pivot import Pivot, find_pivot, pivot_holds, pivot_table, response_at
@@ -90,13 +90,13 @@ def _invert_rows(density: Density, theta: Array, given: Any, u: Array) -> tuple[
         return drawn(general())
     few = _row_tables(few_counts_table, density, theta, given, _KEPT)
     settled = jnp.all(jnp.abs(few.mass - 1) < 1e-12)
-    if lanes.attempting():
-        lanes.defer(~settled)
+    if batching.attempting():
+        batching.defer(~settled)
         return drawn(few)
     # Two branchings, so that the first, which builds, does not depend on the key.
-    (build, shapes), needed = trace_once(general), lanes.any_lane(~settled)
+    (build, shapes), needed = trace_once(general), batching.any_in_batch(~settled)
     tables = lax.cond(needed, build, lambda: jax.tree.map(jnp.zeros_like, shapes))
-    return lax.cond(needed, lambda: lanes.choose(settled, drawn(few), drawn(tables)), lambda: drawn(few))
+    return lax.cond(needed, lambda: batching.choose(settled, drawn(few), drawn(tables)), lambda: drawn(few))
 
 
 def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Any, u: Array) -> tuple[Array, Array]:
@@ -119,7 +119,7 @@ def _draw_rows(density: Density, theta: Array, given: Any, key: Array, kept: int
         y, mass = row_by_row()
     else:
         y, holds = _by_pivot(pivot, density, theta, given, u)
-        y, mass = lanes.escalate(holds, (y, jnp.ones_like(y)), row_by_row)
+        y, mass = batching.escalate(holds, (y, jnp.ones_like(y)), row_by_row)
     return _typed(y, density.dtype), mass, jnp.any(jnp.isnan(y))
 
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._numerics.closure import Closure, close
-from .._numerics.layout import ravel
-from .._numerics.staging import staged
+from .._compiling.closure import Closure, close
+from .._compiling.staging import staged
+from .._inputs.layout import ravel
 from .._solving.problems import Equations
 from .density import flat_parameters
 from .model import Model

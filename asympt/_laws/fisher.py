@@ -10,20 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.record import Record
 from .._derivatives.formula import MAX_PREDICTORS
 from .._derivatives.sums import weigh
+from .._inputs.data import Table
+from .._inputs.domains import Finite, Interval
+from .._inputs.layout import Layout
+from .._inputs.padding import pad_rows
 from .._integration.landmarks import reading
 from .._integration.measure import MASS_TOLERANCE, Measure
 from .._integration.quadrature import ACCURATE, Integrand, carried, expectation, nodes
-from .._numerics import lanes
 from .._numerics.chunks import scan_rows
-from .._numerics.data import Table
-from .._numerics.domains import Finite, Interval
-from .._numerics.layout import Layout
 from .._numerics.linalg import diagonal
-from .._numerics.padding import pad_rows
-from .._numerics.record import Record
-from .._solving.program import Program, prepare
+from .._solving.prepare import prepare
+from .._solving.program import Program
 from .._solving.special_values import across_special_values
 from .density import Density
 from .pivot import Pivot, find_pivot, has_whole_support, pivot_at, pivot_loadings, pivot_scores
@@ -197,7 +198,7 @@ class ByQuadrature(Fisher):
         if pivot is None:
             return by(_row_by_row)
         found = by(functools.partial(_by_pivot, pivot))
-        return lanes.escalate(~found.failed, found, lambda: by(_row_by_row))
+        return batching.escalate(~found.failed, found, lambda: by(_row_by_row))
 
 
 class BySampling(Fisher):

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from .._compiling.closure import close
+from .._inputs.domains import Interval
 from .._integration.panels import NODES
 from .._integration.quadrature import Integrand, carried, nodes
-from .._numerics.closure import close
-from .._numerics.domains import Interval
 from .._solving.problems import Moments, Problem
 from .density import is_integrable, takes_more_than
 from .model import Model

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_eager, staged
+from .._inputs.data import Table
+from .._inputs.domains import Finite
+from .._inputs.layout import path_keys
 from .._integration.measure import Measure
 from .._integration.quadrature import Integral, Integrand, expectation, nodes
-from .._numerics.data import Table
-from .._numerics.domains import Finite
-from .._numerics.layout import path_keys
-from .._numerics.staging import is_eager, staged
-from .._solving.program import Program, prepare
+from .._solving.prepare import prepare
+from .._solving.program import Program
 from .base import Law, Points, Request, RowFunction, added, joined, present, with_integrand
 from .columns import placeholder
 from .density import Density, flat_parameters

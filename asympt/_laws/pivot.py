@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from .._derivatives.graph import COMPARISONS, ROW, Graph, Node, upstream
+from .._inputs.domains import positive, real
 from .._integration.inversion import QuantileTable, quantile_table
 from .._integration.landmarks import Line, find_lines, reading, values_of
 from .._integration.measure import MASS_TOLERANCE, Measure
 from .._integration.quadrature import ACCURATE
-from .._numerics.domains import positive, real
 from .._solving.program import Program
 from .density import Density
 

@@ -2,7 +2,7 @@
 
 from jax.scipy.stats import norm
 
-from .._numerics.domains import real
+from .._inputs.domains import real
 from .base import Law
 from .model import Model
 

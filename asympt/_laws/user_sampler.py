@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.closure import Closure, close
-from .._numerics.data import Table, as_table
-from .._numerics.layout import Layout, not_found
-from .._numerics.precision import require_float64
-from .._numerics.record import Record
+from .._compiling.closure import Closure, close
+from .._compiling.precision import require_float64
+from .._compiling.record import Record
+from .._inputs.data import Table, as_table
+from .._inputs.layout import Layout, not_found
 from .columns import placeholder, with_columns
 from .density import Density, is_integrable, make_density, table_with_response, takes_more_than
 

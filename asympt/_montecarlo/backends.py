@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from .._numerics.fingerprint import Cache
-from .._numerics.precision import require_float64
+from .._compiling.cache import Cache
+from .._compiling.precision import require_float64
 from .experiment import Experiment
 from .workers import BlockLayout, ThreadDevices, available_cores, in_threads, local_devices, thread_devices
 
@@ -48,7 +48,7 @@ class Local(Backend):
 
     def compile(self, layouts: Sequence[BlockLayout]) -> None:
         experiment = self._experiment
-        distinct = {(experiment.programs[i], d, x.block): i for i, x in enumerate(layouts) for d in self._devices}
+        distinct = {(experiment.replicators[i], d, x.block): i for i, x in enumerate(layouts) for d in self._devices}
         runners = [experiment.runner(device, i, block) for (_, device, block), i in distinct.items()]
         list(in_threads(lambda runner: runner and runner.compile(), runners, available_cores()))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._numerics.report import Report
+from .._reporting.report import Report
 from .grid import in_cell
 
 _MAX_ROWS = 60

@@ -18,8 +18,8 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import make_single_device_sharding
 
-from .._numerics import lanes, tuning
-from .._numerics.rewriting import for_device
+from .._compiling import batching, tuning
+from .._compiling.rewriting import for_device
 
 # Elements in the largest array of a block. A pass keeps about ten such arrays, which a core's cache must hold.
 _CPU_BLOCK_ELEMENTS = 2**14
@@ -77,7 +77,7 @@ def _split(fn: Callable[..., Any], shared: Sequence[Any]) -> _Split:
 class _Stage:
     """One version of the replicate, compiled for blocks of one size on one device."""
 
-    def __init__(self, split: _Split, device: Any, block: int, shared: Sequence[Any], hasty: bool) -> None:
+    def __init__(self, split: _Split, device: Any, block: int, shared: Sequence[Any], quick_compile: bool) -> None:
         self.block, self.width, self._device = block, split.width, device
         self._slots = _BLOCKS_PER_CALL if device.platform == "cpu" else 1
         self._constants = jax.device_put(split.constants, device)
@@ -103,7 +103,7 @@ class _Stage:
             return fill(jnp.array(0), results) if self._slots == 1 else lax.fori_loop(0, count, fill, results)
 
         args = np.int32(0), numbers, np.float64(0), *handed
-        self._blocks = tuning.compile_tuned(of_blocks, args, device, threaded=False, hasty=hasty)
+        self._blocks = tuning.compile_tuned(of_blocks, args, device, threaded=False, quick_compile=quick_compile)
 
     def prepare(self, shared: Sequence[Any]) -> list[Array]:
         return list(self._once(*self._constants, *shared))
@@ -139,7 +139,7 @@ class Engine:
         self._stages: dict[Any, _Stage] = {}
         self._lock = threading.Lock()
         self._long: _Split | None = None
-        self._short = _split(lambda r, share, *args: lanes.attempt(lambda: replicate(r, *args), share), shared)
+        self._short = _split(lambda r, share, *args: batching.attempt(lambda: replicate(r, *args), share), shared)
 
     def block_size(self, device: Any, reps: int) -> int:
         largest = self._short.largest
@@ -166,7 +166,7 @@ class Engine:
                     self._long = _split(lambda r, _, *args: (self._replicate(r, *args), jnp.array(False)), shared)
                 if key not in self._stages:
                     split = self._long if long and self._long else self._short
-                    self._stages[key] = _Stage(split, device, block, shared, hasty=long)
+                    self._stages[key] = _Stage(split, device, block, shared, quick_compile=long)
         return self._stages[key]
 
     def runner(self, shared: Sequence[Any], device: Any, block: int) -> Callable[[range], np.ndarray]:

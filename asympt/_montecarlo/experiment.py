@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.fingerprint import Cache
-from .._numerics.staging import staged
+from .._compiling.cache import Cache
+from .._compiling.staging import staged
 from .._solving.status import Status
 from .external import TRIALS, Call, External, external_row, failed_row, find_shape
 from .generator import POISSON_LIMIT, unpacked
 from .grid import Cell, in_cell, names_wanted
 from .outcome import INEXACT_POISSON, Shape, split_rows
-from .program import programs_for
+from .replicator import replicators_for
 from .streams import replicate_key, stream_roots
 from .tally import Loss, Scheme
 from .truth import Truth
@@ -52,12 +52,12 @@ class Experiment:
         }
         used = set(names_wanted(generate, factors, "The generator")).union(*self._wanted.values())
         self._trace()
-        if not used & {"key", "rng"} and not any(program.generator.is_random for program in self.programs):
+        if not used & {"key", "rng"} and not any(replicator.generator.is_random for replicator in self.replicators):
             raise ValueError(
                 "The generator does not use its key, so every replicate would be the same. Draw with jax.random or "
                 "ap.random: NumPy's random numbers are drawn only once, when the study is compiled."
             )
-        if not all(program.generator.is_repeatable for program in self.programs):
+        if not all(replicator.generator.is_repeatable for replicator in self.replicators):
             raise ValueError(
                 "The generator gives different data for the same key, as it does if it draws from NumPy. Such numbers "
                 "would be the same in every replicate. Draw them from the key, or outside if they are a fixed design."
@@ -74,11 +74,11 @@ class Experiment:
 
     def _trace(self) -> None:
         compiled = {name: e for name, e in self.estimators.items() if name not in self.external}
-        self.programs = programs_for(self.generate, compiled, self.level, self.cells)
+        self.replicators = replicators_for(self.generate, compiled, self.level, self.cells)
         self._runners: Cache[Runner] = Cache(64)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("programs", "_runners")}
+        return {name: value for name, value in vars(self).items() if name not in ("replicators", "_runners")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -86,7 +86,7 @@ class Experiment:
 
     def _shape(self, i: int, name: str) -> Shape:
         if name not in self.external:
-            return self.programs[i].shapes[name]
+            return self.replicators[i].shapes[name]
         sets = enumerate(self.data_sets(i, range(TRIALS)))
         calls = (self._call(i, name, r, data) for r, (data, status) in sets if status != Status.INVALID_DATA)
         return find_shape(name, self.external[name], calls, self.level)
@@ -101,11 +101,11 @@ class Experiment:
         return Call(data, {argument: given[argument] for argument in wanted}, seed)
 
     def _kept_sets(self, i: int, numbers: range) -> Iterator[tuple[Any, int]]:
-        program, values = self.programs[i], list(self.cells[i].traced.values())
-        block = max(min(2**14 // max(program.generator.size, 1), 256), 1)
-        if program.engine is not None and jax.default_backend() == "cpu":
-            block = program.engine.block_size(jax.devices()[0], 1)
-        return program.generator.data_sets(self.roots[i][0], numbers, values, block)
+        replicator, values = self.replicators[i], list(self.cells[i].traced.values())
+        block = max(min(2**14 // max(replicator.generator.size, 1), 256), 1)
+        if replicator.engine is not None and jax.default_backend() == "cpu":
+            block = replicator.engine.block_size(jax.devices()[0], 1)
+        return replicator.generator.data_sets(self.roots[i][0], numbers, values, block)
 
     def data_sets(self, i: int, numbers: range) -> Iterator[tuple[Any, int]]:
         """Each replicate's data, as a pytree of NumPy arrays for `unpacked`, and their status."""
@@ -117,12 +117,12 @@ class Experiment:
         return unpacked(jax.tree.map(jnp.asarray, kept).value)
 
     def layout(self, device: Any, i: int, reps: int, workers: int) -> BlockLayout:
-        engine = self.programs[i].engine
+        engine = self.replicators[i].engine
         layout = block_layout(engine, device, reps, workers, self.schemes[i].width) if engine else BlockLayout(1, 1)
         return layout._replace(chunk=min(-(-reps // (8 * workers)), _EXTERNAL_CHUNK)) if self.external else layout
 
     def runner(self, device: Any, i: int, block: int) -> Runner | None:
-        engine, key = self.programs[i].engine, (device, i, block)
+        engine, key = self.replicators[i].engine, (device, i, block)
         if engine is None:
             return None
         shared = [self.roots[i], *self.cells[i].traced.values()]
@@ -133,7 +133,7 @@ class Experiment:
         rows = np.empty((len(numbers), self.schemes[i].width))
         parts = split_rows(rows, shapes)
         if compiled is not None:
-            for name, part in split_rows(compiled, self.programs[i].shapes).items():
+            for name, part in split_rows(compiled, self.replicators[i].shapes).items():
                 parts[name][:] = part
         for k, (data, status) in enumerate(self.data_sets(i, numbers)):
             for name, estimator in self.external.items():
@@ -149,7 +149,7 @@ class Experiment:
         rows = runner(numbers) if runner else None
         if rows is None or self.external:
             rows = self._with_external(i, numbers, rows)
-        if self.programs[i].generator.calls_poisson and np.any(inexact := rows[:, 0] == INEXACT_POISSON):
+        if self.replicators[i].generator.calls_poisson and np.any(inexact := rows[:, 0] == INEXACT_POISSON):
             raise ValueError(
                 f"In replicate {numbers[int(inexact.argmax())]}{in_cell(self.cells[i].shown)}, the generator calls "
                 f"jax.random.poisson with a rate above {POISSON_LIMIT:,.0f}, where its float32 arithmetic gives the "

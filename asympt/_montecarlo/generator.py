@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal, jaxprs_in_params
 
+from .._compiling.partly_traced import PartlyTraced
+from .._compiling.staging import staged
+from .._inputs.data import Column, Data
+from .._jaxprs.interpreter import bind
 from .._laws.draws import NOT_A_COUNT
-from .._numerics import tuning
-from .._numerics.data import Column, Data
-from .._numerics.kept import Kept
-from .._numerics.staging import staged
 from .._solving.status import Status, first_status
 from .outcome import INEXACT_POISSON
 from .streams import replicate_key
@@ -50,12 +50,12 @@ def _evaluate(closed: Any, args: Sequence[Any], rates: list[Any]) -> list[Any]:
         inputs = read(eqn.invars)
         if _is_poisson(eqn):
             rates.append(inputs[-1])
-            outputs = tuning.bind(eqn, *inputs)
+            outputs = bind(eqn, *inputs)
         elif eqn.primitive.name == "jit":
             outputs = _evaluate(eqn.params["jaxpr"], inputs, rates)
         else:
             rates += [None] * _hides_poisson(eqn)
-            outputs = tuning.bind(eqn, *inputs)
+            outputs = bind(eqn, *inputs)
         values.update(zip(eqn.outvars, outputs, strict=True))
     return read(jaxpr.outvars)
 
@@ -95,7 +95,7 @@ def unpacked(tree: Any) -> Any:
     return jax.tree.map(rebuilt, tree, is_leaf=lambda node: isinstance(node, _Opened))
 
 
-def _constants(closed: Any, kept: Kept[Any]) -> Iterator[Any]:
+def _constants(closed: Any, kept: PartlyTraced[Any]) -> Iterator[Any]:
     """The numbers that tracing has fixed."""
     literals = [v.val for eqn in closed.jaxpr.eqns for v in eqn.invars if isinstance(v, Literal)]
     for value in [*closed.consts, *literals, *jax.tree.leaves(kept.value)]:
@@ -110,7 +110,7 @@ class Generator:
     def __init__(self, generate: Callable[..., Any], values: Sequence[np.ndarray]) -> None:
         key = jax.eval_shape(replicate_key, np.zeros(2, np.uint32), np.uint32(0))
         (self._closed, kept), again = (
-            jax.make_jaxpr(lambda *args: Kept(_opened(generate(*args))), return_shape=True)(key, *values)
+            jax.make_jaxpr(lambda *args: PartlyTraced(_opened(generate(*args))), return_shape=True)(key, *values)
             for _ in range(2)
         )
         first, second = list(_constants(self._closed, kept)), list(_constants(*again))
@@ -126,7 +126,7 @@ class Generator:
         self.calls_poisson = any(_is_poisson(eqn) or _hides_poisson(eqn) for eqn in jaxpr.eqns)
         self.size = sum(aval.size for aval in self._closed.out_avals)
 
-    def draw(self, root: Array, number: Array, values: Sequence[Any]) -> tuple[Kept[Any], Array]:
+    def draw(self, root: Array, number: Array, values: Sequence[Any]) -> tuple[PartlyTraced[Any], Array]:
         """The data of one replicate, and a status that is not OK if they are unusable."""
         rates: list[Any] = []
         kept = self._treedef.unflatten(_evaluate(self._closed, [replicate_key(root, number), *values], rates))
@@ -145,7 +145,7 @@ class Generator:
 
     def data_sets(
         self, root: np.ndarray, numbers: range, values: Sequence[np.ndarray], block: int
-    ) -> Iterator[tuple[Kept[Any], int]]:
+    ) -> Iterator[tuple[PartlyTraced[Any], int]]:
         """Data and status of each replicate, as NumPy arrays. Blocks like the study's own give the same last bits."""
         for first in range(numbers.start, numbers.stop, block):
             some = np.resize(np.arange(first, min(first + block, numbers.stop), dtype=np.uint32), block)
@@ -156,5 +156,5 @@ class Generator:
 
 
 @staged
-def _draw_block(generator: Generator, root: Any, numbers: Any, values: list[Any]) -> tuple[Kept[Any], Array]:
+def _draw_block(generator: Generator, root: Any, numbers: Any, values: list[Any]) -> tuple[PartlyTraced[Any], Array]:
     return jax.vmap(lambda number: generator.draw(root, number, values))(numbers)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._numerics.layout import not_found
+from .._inputs.layout import not_found
 from .._solving.problems import Problem
 
 MAX_CELLS = 100_000

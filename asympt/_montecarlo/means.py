@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from .._numerics.fingerprint import Cache
-from .._numerics.precision import require_float64
+from .._compiling.cache import Cache
+from .._compiling.precision import require_float64
 from .engine import Engine
 from .measures import mean_from
 from .streams import MAX_REPS, replicate_key, stream_roots

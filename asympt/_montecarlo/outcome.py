@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.layout import ravel
-from .._numerics.staging import is_eager
+from .._compiling.staging import is_eager
+from .._inputs.layout import ravel
 from .._solving.status import Status, estimate_is_valid
 
 # Verdicts that only a study gives. They follow those of `Status`, and all are below `CODES`.

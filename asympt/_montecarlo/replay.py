@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._numerics.layout import path_keys, path_name
-from .._numerics.staging import staged
+from .._compiling.staging import staged
+from .._inputs.layout import path_keys, path_name
 from .archive import Header, scheme_of
 from .experiment import Experiment
 from .grid import in_cell

@@ -13,9 +13,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._compiling.precision import require_float64
+from .._compiling.staging import is_eager
 from .._functions.tails import check_level
-from .._numerics.precision import require_float64
-from .._numerics.staging import is_eager
 from .backends import Backend, choose_backend
 from .checkpoint import open_checkpoint
 from .experiment import Experiment
@@ -45,9 +45,11 @@ class _Run:
             )
             for i, (cell, scheme) in enumerate(zip(experiment.cells, experiment.schemes, strict=True))
         ]
-        examples = {program: i for i, program in enumerate(experiment.programs)}
-        chosen = {program: backend.call(Experiment.layout, i, reps, backend.workers) for program, i in examples.items()}
-        self._layouts = [chosen[program] for program in experiment.programs]
+        examples = {replicator: i for i, replicator in enumerate(experiment.replicators)}
+        chosen = {
+            replicator: backend.call(Experiment.layout, i, reps, backend.workers) for replicator, i in examples.items()
+        }
+        self._layouts = [chosen[replicator] for replicator in experiment.replicators]
         if checkpoint is not None:
             self._folders, self._layouts = open_checkpoint(
                 checkpoint, experiment, backend, self.results, self._layouts, reps

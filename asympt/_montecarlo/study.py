@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._numerics.layout import not_found
-from .._numerics.report import Report
+from .._inputs.layout import not_found
+from .._reporting.report import Report
 from .._solving.status import Status, estimate_is_valid
 from .archive import load_results, save_results
 from .display import report

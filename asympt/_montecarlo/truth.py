@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._numerics.layout import not_found, ravel
+from .._inputs.layout import not_found, ravel
 from .grid import Cell, names_wanted
 from .outcome import Shape
 

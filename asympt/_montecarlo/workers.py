@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from .._numerics import tuning
+from .._compiling import tuning
 from .blas import BlasLimit
 from .engine import Engine
 

@@ -1,1 +1,1 @@
-"""Parameter trees, data, compilation and small numerical tools."""
+"""Small linear algebra, and work in chunks of rows."""

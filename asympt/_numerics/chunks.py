@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .closure import trace_once
+from .._compiling.closure import trace_once
 
 # Elements of data that are worked on at once, so that a large sample is read from memory only once a pass.
 _CHUNK_ELEMENTS = 2**19

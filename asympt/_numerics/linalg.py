@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from .staging import laid_out
+from .._compiling.staging import laid_out
 
 # Up to this order, arithmetic across the batch beats one LAPACK call per matrix.
 _SMALL = 20
@@ -34,8 +34,8 @@ def sandwich(outer: Array, inner: Array) -> Array:
 
 def _swept(a: Array) -> tuple[Array, Array]:
     """`positive_inverse` by Gauss–Jordan sweeps, of matrices that are stacked along any axes after the first two."""
-    size, lanes = len(a), (None,) * (a.ndim - 2)
-    original = jnp.abs(jnp.sum(jnp.where(np.eye(size, dtype=bool)[:, :, *lanes], a, 0.0), 1))
+    size, batch = len(a), (None,) * (a.ndim - 2)
+    original = jnp.abs(jnp.sum(jnp.where(np.eye(size, dtype=bool)[:, :, *batch], a, 0.0), 1))
 
     def sweep(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         # Rows and columns rotate by one place each time, so that the pivot is always first and every index is fixed.
@@ -44,20 +44,20 @@ def _swept(a: Array) -> tuple[Array, Array]:
         positive = pivot > 1e-14 * scale
         row = jnp.concatenate([a[0, 1:], -jnp.ones_like(a[0, :1])])
         ratio = row / jnp.where(positive, pivot, jnp.maximum(-pivot, 0.25 * scale))[None]
-        rest = jnp.pad(a[1:, 1:], [(0, 1)] * 2 + [(0, 0)] * len(lanes))
+        rest = jnp.pad(a[1:, 1:], [(0, 1)] * 2 + [(0, 0)] * len(batch))
         return rest - ratio[:, None] * row[None, :], definite & positive
 
     swept, definite = lax.fori_loop(0, size, sweep, (a, jnp.ones(a.shape[2:], bool)), unroll=size <= 3)
     return -swept, definite
 
 
-_swept_in_lanes = custom_vmap(_swept)
+_swept_in_batch = custom_vmap(_swept)
 
 
-@_swept_in_lanes.def_vmap
-def _lanes_last(axis_size: int, in_batched: list[bool], a: Array) -> tuple[tuple[Array, Array], tuple[bool, bool]]:
+@_swept_in_batch.def_vmap
+def _batch_last(axis_size: int, in_batched: list[bool], a: Array) -> tuple[tuple[Array, Array], tuple[bool, bool]]:
     # The batch then fills the vector registers, which a matrix's short rows do not.
-    inverse, definite = _swept_in_lanes(laid_out(jnp.moveaxis(a, 0, -1)))
+    inverse, definite = _swept_in_batch(laid_out(jnp.moveaxis(a, 0, -1)))
     return (jnp.moveaxis(inverse, -1, 0), jnp.moveaxis(definite, -1, 0)), (True, True)
 
 
@@ -68,7 +68,7 @@ def positive_inverse(a: Array) -> tuple[Array, Array]:
     If it is not, the inverse is that of a nearby matrix that is, and so still gives a direction of ascent.
     """
     if len(a) <= 2 * _SMALL:
-        return _swept_in_lanes(a)
+        return _swept_in_batch(a)
     root = jnp.linalg.cholesky(a)
     definite = jnp.all(jnp.isfinite(root))
     root = jnp.where(definite, root, jnp.diag(jnp.sqrt(jnp.abs(diagonal(a)) * len(a))))

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.data import Column, Table
-from .._numerics.layout import Layout
-from .._numerics.staging import is_traced
+from .._compiling.staging import is_traced
+from .._inputs.data import Column, Table
+from .._inputs.layout import Layout
 from .objective import Objective
+from .prepare import prepare
 from .problems import Problem
-from .program import prepare
 
 # The weight that the terms see for an absent row, as a share of the largest.
 ABSENT = 1e-40

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics import lanes
+from .._compiling import batching
+from .._compiling.precision import EPS
 from .._numerics.linalg import diagonal, irregular, matmul, sandwich
-from .._numerics.precision import EPS
 from .linearisation import carried, linearise, to_natural, value_of, without_scores
 from .objective import Passes
 from .solution import FULL_TOLERANCE, Solution, Task, interior_solution
@@ -101,7 +101,7 @@ def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
     # A criterion's distances have no known scale, and Gauss–Newton's last step does not square the error.
     quadratic = program.is_likelihood or program.form == "equations"
     enough = task.tolerance if quadratic and plan.inverse is None else FULL_TOLERANCE
-    stragglers = lanes.straggler_share()
+    stragglers = batching.straggler_share()
 
     def advance(state: _State) -> _State:
         best, first = state.best, state.passes == 0
@@ -145,7 +145,7 @@ def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
             move = step + _third_order_term(best, trial, state.move, program.maximises)
         else:
             move = step + _residual_term(best, trial, state.move)
-        best = lanes.choose(accepted, trial, best)
+        best = batching.choose(accepted, trial, best)
 
         steady &= ~first | (plan.inverse is not None)
         vanished = (distance < enough) | jnp.all(jnp.abs(step) <= 2 * EPS * jnp.abs(z))
@@ -170,7 +170,7 @@ def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
     inverse = jnp.zeros((len(z), len(score))) if plan.inverse is None else plan.inverse
     blank = _Point(z, jnp.array(-np.inf, float), score, inverse, zeros, zeros, jnp.array(np.inf, float), no)
     return lax.while_loop(
-        lambda state: (state.passes < _MAX_PASSES) & (lanes.share_of_lanes(state.running) > stragglers),
+        lambda state: (state.passes < _MAX_PASSES) & (batching.share_of_batch(state.running) > stragglers),
         advance,
         _State(blank, zeros, jnp.array(0), no, active),
     )

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
 from .._derivatives.switches import Break
-from .._numerics import lanes
 from .._numerics.linalg import MAX_INFLATION, diagonal
 from .kernel_bread import Gaps, crossed, kink_bread, mean_over_rows, measure_gaps
-from .landscape import Landscape, landscape_at
 from .linearisation import linearise, to_natural, value_of
+from .merit import MeritFunction, merit_at
 from .newton import approach
 from .solution import Solution, Task
 from .status import Status, estimate_is_valid, first_status
@@ -84,7 +84,7 @@ def _follow(task: Task, stage: Stage, first_width: float, active: Array) -> tupl
 
 def _across_ripples(task: Task, u: Array) -> Array:
     """Moves on from a local optimum of moments that jump, along steps by the kernel bread, while that gains."""
-    objective, chart, landscape = task.objective, task.chart, Landscape(task, task.whitener)
+    objective, chart, merit = task.objective, task.chart, MeritFunction(task, task.whitener)
     theta = chart.natural(u)
     sums = objective.passes()(theta)
     sums = sums._replace(bread=sums.bread + kink_bread(objective, theta, measure_gaps(objective, theta)))
@@ -93,7 +93,7 @@ def _across_ripples(task: Task, u: Array) -> Array:
     def advance(_: Array, u: Array) -> Array:
         step = jnp.nan_to_num(inverse @ objective.score(chart.natural(u)))
         points = u[None, :] + np.linspace(0, 1.25, 6)[:, None] * step[None, :]
-        values = lax.map(landscape.value, points)
+        values = lax.map(merit.value, points)
         return points[
             jnp.argmax(jnp.where(jax.vmap(chart.inside)(points).all(1) & ~jnp.isnan(values), values, -np.inf))
         ]
@@ -151,7 +151,9 @@ def with_breaks(task: Task, smooth: Solution) -> Solution:
     if not (_kinds(task, Break.KINK) | _kinds(task, Break.JUMP)).any():
         return smooth
     solution, gaps = _assess(task, smooth.point, None)
-    return lanes.choose((smooth.status == Status.OK.value) & jnp.any(crossed(task.objective, gaps)), solution, smooth)
+    return batching.choose(
+        (smooth.status == Status.OK.value) & jnp.any(crossed(task.objective, gaps)), solution, smooth
+    )
 
 
 def _off_walls(task: Task, u: Array) -> Array:
@@ -176,8 +178,8 @@ def follow_thoroughly(task: Task, smooth: Solution | None, active: Array) -> Sol
     objective, chart = task.objective, task.chart
 
     def stage(smoothed: Task, relative: Array, active: Array) -> Array:
-        landscape = landscape_at(smoothed, smoothed.start)
-        return climb(landscape, smoothed.start, plain_frame(task.movable), jnp.minimum(1.0, 30 * relative), active).u
+        merit = merit_at(smoothed, smoothed.start)
+        return climb(merit, smoothed.start, plain_frame(task.movable), jnp.minimum(1.0, 30 * relative), active).u
 
     start, wanted = task.start, active
     if smooth is not None:
@@ -201,6 +203,6 @@ def follow_thoroughly(task: Task, smooth: Solution | None, active: Array) -> Sol
         began = jnp.isfinite(jnp.sum(objective.total(chart.natural(task.start))))
         return solution._replace(status=first_status((~began, Status.INVALID_START), (True, solution.status)))
     smooth = with_breaks(task, smooth)
-    return lanes.choose(
+    return batching.choose(
         wanted & (estimate_is_valid(solution.status) | estimate_is_valid(smooth.status)), solution, smooth
     )

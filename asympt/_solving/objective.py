@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._derivatives.sums import Rows, weigh
+from .._compiling.record import Record
+from .._compiling.staging import stored
+from .._derivatives.sums import PreparedRows, weigh
 from .._numerics.chunks import chunk_length, scan_rows
-from .._numerics.record import Record
-from .._numerics.staging import stored
 from .program import Program
 
 T = TypeVar("T")
@@ -197,10 +197,10 @@ class _FormulaPasses(Passes):
         formula, found = objective.program.formula, objective.program.derivatives
         assert formula is not None and found is not None
         self._found = found
-        self._nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.bends.values()]
-        self._products = {(a, b): formula.graph.mul(found.slopes[a][0], found.slopes[b][0]) for a, b in found.bends}
+        self._nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.hessian.values()]
+        self._products = {(a, b): formula.graph.mul(found.slopes[a][0], found.slopes[b][0]) for a, b in found.hessian}
         nodes = [*self._nodes, *self._products.values()]
-        self._rows = Rows(formula, nodes, objective.captured, objective.columns, objective.weights, reused)
+        self._rows = PreparedRows(formula, nodes, objective.captured, objective.columns, objective.weights, reused)
 
     def __call__(self, theta: Array) -> Sums:
         rows, found = self._rows, self._found
@@ -208,7 +208,7 @@ class _FormulaPasses(Passes):
         slopes = jnp.stack([rows.vector(column, values) for column in zip(*found.slopes, strict=True)])
         totals = jnp.stack([rows.total(values[term]) for term in found.terms])
         if self.objective.program.maximises:
-            return Sums(slopes[0], -rows.symmetric(found.bends, values), totals[0], None)
+            return Sums(slopes[0], -rows.symmetric(found.hessian, values), totals[0], None)
         spread = [rows.weighted(self.objective.meat_weights).total(values[term] ** 2) for term in found.terms]
         return Sums(totals, -slopes, None, jnp.stack(spread))
 

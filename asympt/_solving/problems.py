@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._numerics.data import Table
-from .._numerics.record import Record
+from .._compiling.record import Record
+from .._inputs.data import Table
 
 Form = Literal["maximand", "residual", "equations", "moments"]
 

@@ -8,21 +8,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .._derivatives.formula import Formula
 from .._derivatives.graph import Node
-from .._derivatives.mistakes import refuse_sum_over_sample
 from .._derivatives.scalarise import NotScalar
 from .._derivatives.smoothing import smooth
 from .._derivatives.switches import Break, Switch, find_special_values, find_switches
-from .._derivatives.tracing import Trace, trace
-from .._numerics.chart import Chart, make_chart
-from .._numerics.data import Column, Table
-from .._numerics.fingerprint import Cache
-from .._numerics.layout import Layout
-from .problems import Form, Problem
+from .._derivatives.tracing import Trace
+from .._inputs.chart import Chart
+from .._inputs.data import Table
+from .._inputs.layout import Layout
+from .problems import Form
 
 # More equations than this compile faster, and run no slower, as array code.
 _MAX_SCALAR_EQUATIONS = 40
@@ -33,15 +30,15 @@ class Derivatives:
     """Nodes for a row's term and its derivatives in the formula's predictors.
 
     For a maximand `terms` has one node, `slopes[a]` its derivative in predictor a, and `bends[a, b]` its
-    second derivatives for b ≤ a. For equations `slopes[a]` has a node for each, and there are no `bends`.
+    second derivatives for b ≤ a. For equations `slopes[a]` has a node for each, and there are no `hessian`.
     """
 
     terms: list[Node]
     slopes: list[list[Node]]
-    bends: dict[tuple[int, int], Node]
+    hessian: dict[tuple[int, int], Node]
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """The part of a problem that its program depends on."""
 
     function: Callable[..., Any]
@@ -64,7 +61,7 @@ class Program:
     chart: Chart
     trace: Trace
     # Traces cannot be pickled, so a program is sent as what it was made from: its source and a table without values.
-    origin: tuple[_Source, Table]
+    origin: tuple[Source, Table]
     formula: Formula | None
     derivatives: Derivatives | None
     path: str
@@ -72,7 +69,9 @@ class Program:
     special_values: Sequence[Node] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (*self.origin, self.layout)
+        from .prepare import restored
+
+        return restored, (*self.origin, self.layout)
 
     @functools.cached_property
     def rounded(self) -> "Rounded":
@@ -89,7 +88,7 @@ class Program:
             return False
         found, zero = self.derivatives, self.formula.graph.zero
         kinked = {s.movers[0] for s in self.switches if s.kind is Break.KINK and s.per_row}
-        return any(found.bends[a, a] is zero if self.maximises else set(found.slopes[a]) == {zero} for a in kinked)
+        return any(found.hessian[a, a] is zero if self.maximises else set(found.slopes[a]) == {zero} for a in kinked)
 
     @property
     def maximises(self) -> bool:
@@ -132,23 +131,6 @@ class Rounded(NamedTuple):
     jumps: list[list[Node]]
 
 
-def _check_shape(problem: _Source, shape: Sequence[int], chart: Chart) -> None:
-    count, size = math.prod(shape), chart.size
-    if problem.whole_sample:
-        if len(shape) != 1:
-            raise ValueError(f"The {problem.role} must return a vector of terms, not an array of shape {shape}.")
-    elif problem.form == "maximand" and count != 1:
-        raise ValueError(
-            f"The {problem.role} gets one row and must return one number, but it returns shape {shape}. Sum over "
-            "the parts of a row if it has several, and do not refer to the whole data set inside it."
-        )
-    elif problem.form == "equations" and count != size:
-        advice = " For more equations than parameters, use ap.Moments." if count > size else ""
-        raise ValueError(f"The {problem.role} returns {count} equations for {size} parameters.{advice}")
-    elif problem.form == "moments" and count < size:
-        raise ValueError(f"The {problem.role} returns {count} moments, too few for {size} parameters.")
-
-
 def _differentiate(formula: Formula, form: Form) -> Derivatives:
     graph, terms = formula.graph, formula.outputs
     if form in ("equations", "moments"):
@@ -158,12 +140,12 @@ def _differentiate(formula: Formula, form: Form) -> Derivatives:
     if form == "residual":
         terms = [graph.mul(graph.constant(-0.5), graph.reduce("add", [graph.mul(r, r) for r in terms]))]
     slopes = formula.slopes(terms)
-    bends = {
+    hessian = {
         (a, b): graph.derivatives(slopes[b], variable)[0]
         for a, variable in enumerate(formula.variables)
         for b in range(a + 1)
     }
-    return Derivatives(terms, slopes, bends)
+    return Derivatives(terms, slopes, hessian)
 
 
 def _describe(formula: Formula) -> str:
@@ -175,17 +157,8 @@ def _describe(formula: Formula) -> str:
     return f"linear predictor: {' and '.join(map(str, widths))} coefficients{others}"
 
 
-def _build(problem: _Source, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
-    chart = make_chart(problem.constraints, layout)
-    traced, captured = trace(problem.function, layout, table, problem.role, whole=problem.whole_sample)
-    _check_shape(problem, traced.shape, chart)
-    if not problem.whole_sample and traced.reads:
-        refuse_sum_over_sample(traced.jaxpr, traced.constants, table, problem.role)
-    if not traced.reads:
-        raise ValueError(
-            f"The {problem.role} does not use its second argument. It must compute from the data that it is "
-            "given, not from arrays defined outside it."
-        )
+def analyse(problem: Source, layout: Layout, chart: Chart, traced: Trace, blank: Table) -> Program:
+    """The program of a traced problem. `blank` is a table without values on which it traces in the same way."""
     try:
         if problem.whole_sample:
             raise NotScalar("its terms depend on the whole sample")
@@ -193,7 +166,7 @@ def _build(problem: _Source, layout: Layout, table: Table) -> tuple[Program, tup
         found = _differentiate(formula, problem.form)
         gradient = [slope for slopes in found.slopes for slope in slopes]
         switches = (
-            find_switches(formula, found.terms, gradient) if found.bends else find_switches(formula, [], found.terms)
+            find_switches(formula, found.terms, gradient) if found.hessian else find_switches(formula, [], found.terms)
         )
         analysis: Any = formula, found, _describe(formula), switches, find_special_values(formula)
     except NotScalar as reason:
@@ -204,36 +177,4 @@ def _build(problem: _Source, layout: Layout, table: Table) -> tuple[Program, tup
             "functions that it can."
         ) from error
     flags = problem.form, problem.role, problem.is_likelihood, problem.whole_sample
-    return Program(
-        *flags, layout, chart, traced, (problem, _blank(table, traced, problem.whole_sample)), *analysis
-    ), captured
-
-
-def _blank(table: Table, traced: Trace, whole: bool) -> Table:
-    """A table of zeros on which the function traces as it did on `table`."""
-    dtypes, rows = dict(traced.reads), table.n if whole else 1
-    zeros = [np.broadcast_to(np.zeros((), dtypes.get(i)), (rows, *c.shape[1:])) for i, c in enumerate(table.columns)]
-    return Table(table.treedef, tuple(Column(c.name, z, z.shape) for c, z in zip(table.columns, zeros, strict=True)))
-
-
-_PROGRAMS: Cache[tuple[Program, tuple[Any, ...]]] = Cache(256)
-
-
-def _fetch(source: _Source, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
-    shapes = tuple(column.shape[0 if source.whole_sample else 1 :] for column in table.columns)
-    key = source[2:], layout, table.treedef, shapes
-    return _PROGRAMS.fetch(source[:2], key, lambda: _build(source, layout, table), keep=lambda built: not built[1])
-
-
-def _restored(source: _Source, table: Table, layout: Layout) -> Program:
-    return _fetch(source, layout, table)[0]
-
-
-def prepare(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
-    """The program, and the traced values that the problem's function closes over."""
-    if not isinstance(problem, Problem):
-        raise TypeError(
-            f"The problem must be an ap.Model, ap.Criterion, ap.Equations or the like, not {problem!r}. "
-            "Wrap a log-density as ap.Model(logpdf), and call a ready model, as in ap.models.linear()."
-        )
-    return _fetch(_Source(*(getattr(problem, name) for name in _Source._fields)), layout, table)
+    return Program(*flags, layout, chart, traced, (problem, blank), *analysis)

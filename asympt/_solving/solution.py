@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.chart import Chart
+from .._inputs.chart import Chart
 from .objective import Objective
 
 # For a bread of ten digits, and for one of six, which is enough for a resample or a point on a profile.
@@ -49,7 +49,7 @@ class Solution(NamedTuple):
     """An estimate `theta`, at the coordinates `point`, with its first-order behaviour.
 
     θ̂ − θ ≈ `inverse_bread`·Σψ(θ), and `sandwich` is the HC0 variance of that. `value` is the maximand, or
-    for equations −½ of their weighted sum of squares. `at_bound` marks coordinates, and `blame` is large
+    for equations −½ of their weighted sum of squares. `at_bound` marks coordinates, and `involved` is large
     for the coordinates that a status is about.
     """
 
@@ -60,7 +60,7 @@ class Solution(NamedTuple):
     sandwich: Array
     status: Array
     at_bound: Array
-    blame: Array
+    involved: Array
 
 
 def interior_solution(

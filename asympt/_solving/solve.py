@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics import lanes
+from .._compiling import batching
+from .._compiling.staging import is_traced, stored
 from .._numerics.linalg import with_identity
-from .._numerics.staging import is_traced, stored
 from .kernel_bread import kink_bread, measure_gaps
-from .landscape import landscape_at
 from .linearisation import linearise, to_natural, value_of
+from .merit import merit_at
 from .newton import newton
 from .nonsmooth import follow_quickly, follow_thoroughly, with_breaks
 from .objective import Passes, Sums
@@ -44,17 +44,17 @@ def solve(task: Task) -> Solution:
     else:
         quick, settled = newton(fixed_task, usable)
         quick = with_breaks(fixed_task, quick) if program.switches else quick
-    quick = lanes.choose(usable, quick, failed(quick, invalid))
+    quick = batching.choose(usable, quick, failed(quick, invalid))
     settled |= ~usable
 
     def thorough() -> Solution:
         if program.piecewise_linear:
             return follow_thoroughly(fixed_task, None, ~settled)
-        landscape = landscape_at(fixed_task, fixed_task.start)
-        smooth = judge(landscape, search(landscape, quick.point, ~settled))
+        merit = merit_at(fixed_task, fixed_task.start)
+        smooth = judge(merit, search(merit, quick.point, ~settled))
         return follow_thoroughly(fixed_task, smooth, ~settled) if program.switches else smooth
 
-    return with_implicit_derivative(lanes.escalate(settled, quick, thorough), task)
+    return with_implicit_derivative(batching.escalate(settled, quick, thorough), task)
 
 
 def sums_at(task: Task, theta: Array, passes: Passes | None = None) -> Sums:
@@ -77,7 +77,7 @@ def sums_at(task: Task, theta: Array, passes: Passes | None = None) -> Sums:
 
 def failed(solution: Solution, status: Array) -> Solution:
     blank = jax.tree.map(lambda x: jnp.full_like(x, np.nan) if x.dtype == float else x, solution)
-    return blank._replace(status=status, blame=jnp.zeros_like(solution.blame))
+    return blank._replace(status=status, involved=jnp.zeros_like(solution.involved))
 
 
 @jax.custom_jvp

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxprs_in_params
 
-from .._numerics import lanes
-from .._numerics.closure import trace_once
+from .._compiling import batching
+from .._compiling.closure import trace_once
 from .._numerics.linalg import irregular
 from .objective import Objective
 from .program import Program
@@ -35,7 +35,7 @@ def across_special_values(program: Program, inputs: Any, theta: Array, fn: Calla
     direction, tied = jnp.where(involved, irregular(len(theta)), 0.0), jnp.any(involved)
     fn, shapes = trace_once(fn, theta)
     blank = jax.tree.map(jnp.zeros_like, shapes)
-    wanted = lanes.any_lane(tied) | (np.arange(len(_STEPS)) == 0)
+    wanted = batching.any_in_batch(tied) | (np.arange(len(_STEPS)) == 0)
     around = lax.map(
         lambda x: lax.cond(x[1], lambda: fn(theta + x[0] * direction), lambda: blank), (jnp.asarray(_STEPS), wanted)
     )

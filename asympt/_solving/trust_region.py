@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._numerics import lanes
+from .._compiling import batching
 from .._numerics.linalg import diagonal
-from .landscape import Landscape, Local
+from .merit import Expansion, MeritFunction
 
 _MAX_TRIALS = 1000
 
@@ -50,27 +50,27 @@ class Climb(NamedTuple):
     and `roamed` how far each coordinate has been from its start."""
 
     u: Array
-    local: Local
+    local: Expansion
     drift: Array
     steepest: Array
     roamed: Array
 
 
-def distance_to_bound(landscape: Landscape, u: Array, gradient: Array) -> Array:
-    chart = landscape.task.chart
+def distance_to_bound(merit: MeritFunction, u: Array, gradient: Array) -> Array:
+    chart = merit.task.chart
     return jnp.where(gradient < 0, u - chart.lower, chart.upper - u)
 
 
 def _solve_subproblem(curvature: Array, gradient: Array, radius: Array, noise: Array) -> Array:
     """The step within `radius` that maximises the quadratic model."""
-    bends, vectors = jnp.linalg.eigh(curvature)
+    eigenvalues, vectors = jnp.linalg.eigh(curvature)
     slopes = gradient @ vectors
-    top = jnp.maximum(jnp.max(jnp.abs(bends)), 1e-200)
+    top = jnp.maximum(jnp.max(jnp.abs(eigenvalues)), 1e-200)
     # Along a ridge both are rounding errors, and their ratio would be a step of any length.
-    flat = jnp.abs(bends) < 1e-13 * top
+    flat = jnp.abs(eigenvalues) < 1e-13 * top
     slopes = jnp.where(flat & (jnp.abs(slopes) < noise), 0.0, slopes)
-    saddle = (bends[0] < 0) & ~flat[0]
-    shifted = jnp.maximum(bends - jnp.where(saddle, bends[0], 0.0), 1e-15 * top)
+    saddle = (eigenvalues[0] < 0) & ~flat[0]
+    shifted = jnp.maximum(eigenvalues - jnp.where(saddle, eigenvalues[0], 0.0), 1e-15 * top)
 
     def tighten(_: int, damping: Array) -> Array:
         step = slopes / (shifted + damping)
@@ -95,20 +95,20 @@ class _State(NamedTuple):
     running: Array
 
 
-def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, active: Array) -> Climb:
+def climb(merit: MeritFunction, start: Array, frame: Frame, caution: Array, active: Array) -> Climb:
     """Climbs from `start`. The first step gains at most about `caution`² of the function's magnitude."""
-    chart, objective, directions = landscape.task.chart, landscape.task.objective, frame.directions
+    chart, objective, directions = merit.task.chart, merit.task.objective, frame.directions
 
     def advance(state: _State) -> _State:
         old, first = state.best, state.trials == 0
-        new = landscape.examine(state.trial, directions, gauss_newton=True, near_top=frame.whitened)
+        new = merit.examine(state.trial, directions, gauss_newton=True, near_top=frame.whitened)
         finite = jnp.isfinite(new.value + jnp.sum(new.gradient) + jnp.sum(new.curvature))
         gain, magnitude = new.value - old.local.value, old.local.magnitude
 
-        def steepness(local: Local, u: Array) -> Array:
+        def steepness(local: Expansion, u: Array) -> Array:
             slopes = jnp.abs(local.gradient @ directions) / old.steepest
             # Against a bound the gradient stays, and what is left to gain is limited by the distance.
-            limit = jnp.sqrt(jnp.abs(local.gradient) * distance_to_bound(landscape, u, local.gradient))
+            limit = jnp.sqrt(jnp.abs(local.gradient) * distance_to_bound(merit, u, local.gradient))
             return jnp.linalg.norm(jnp.where(~frame.whitened & (limit < slopes), limit, slopes))
 
         # Near the top the value's rounding error exceeds the gain, and the gradient has to judge.
@@ -135,7 +135,7 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
         steepest = jnp.where(steepest > 0, steepest, unknown)
         drift = jnp.where(~first & (gain > 1e-11 * magnitude), state.trial - old.u, old.drift)
         roamed = jnp.maximum(old.roamed, jnp.abs(state.trial - start))
-        best = lanes.choose(accepted, Climb(state.trial, new, drift, steepest, roamed), old)
+        best = batching.choose(accepted, Climb(state.trial, new, drift, steepest, roamed), old)
 
         grown = jnp.where(ratio > 0.75, jnp.maximum(state.radius, 2.5 * state.length), state.radius)
         radius = jnp.where(accepted & (ratio > 0.25), grown, jnp.where(accepted, 0.5, 0.25) * state.length)
@@ -145,7 +145,7 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
         curvature, slope = frame.completed(local.curvature), local.gradient @ directions
         scale = best.steepest
         if chart.bounded.any():
-            push = jnp.abs(local.gradient) / jnp.maximum(distance_to_bound(landscape, u, local.gradient), 1e-100)
+            push = jnp.abs(local.gradient) / jnp.maximum(distance_to_bound(merit, u, local.gradient), 1e-100)
             barrier = directions.T @ (push[:, None] * directions)
             curvature, scale = curvature + barrier, jnp.sqrt(scale**2 + diagonal(barrier))
         scale = jnp.where(frame.whitened | frame.free, scale, 1.0)
@@ -165,9 +165,9 @@ def climb(landscape: Landscape, start: Array, frame: Frame, caution: Array, acti
         return _State(best, trial, expected, jnp.linalg.norm(step), radius, state.trials + 1, running)
 
     zeros, zero = jnp.zeros_like(start), jnp.zeros(())
-    blank = Climb(start, Local(zero - np.inf, zero, zeros, jnp.outer(zeros, zeros)), zeros, zeros + 1, zeros)
+    blank = Climb(start, Expansion(zero - np.inf, zero, zeros, jnp.outer(zeros, zeros)), zeros, zeros + 1, zeros)
     return lax.while_loop(
-        lambda state: (state.trials < _MAX_TRIALS) & lanes.any_lane(state.running),
+        lambda state: (state.trials < _MAX_TRIALS) & batching.any_in_batch(state.running),
         advance,
         _State(blank, start, zero + 1, zero, zero, jnp.array(0), active),
     ).best

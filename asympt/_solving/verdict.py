@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._compiling.precision import EPS
 from .._numerics.linalg import diagonal
-from .._numerics.precision import EPS
-from .landscape import Landscape
 from .linearisation import without_scores
-from .search import Summit, pulled_off_bound
+from .merit import MeritFunction
+from .search import SearchResult, pulled_off_bound
 from .solution import Solution
 from .status import Status, first_status
 
@@ -16,29 +16,29 @@ from .status import Status, first_status
 _SUSPECT, _SINGULAR = 1e10, 1e24
 
 
-def judge(landscape: Landscape, summit: Summit) -> Solution:
-    task, frame, u = landscape.task, summit.frame, summit.u
+def judge(merit: MeritFunction, result: SearchResult) -> Solution:
+    task, frame, u = merit.task, result.frame, result.u
     objective, chart, program = task.objective, task.chart, task.objective.program
     at_bound = task.movable & ~frame.free
-    local = summit.local
+    local = result.local
     if program.form == "residual":
-        local = landscape.examine(u, frame.directions, gauss_newton=False)
+        local = merit.examine(u, frame.directions, gauss_newton=False)
     # The held coordinates get an eigenvalue of their own, or their axes would mix with the others.
-    bends, vectors = jnp.linalg.eigh(frame.completed(local.curvature, stiffness=1e3))
+    eigenvalues, vectors = jnp.linalg.eigh(frame.completed(local.curvature, stiffness=1e3))
     # Along each of these the curvature is 1, so they are the model's standard errors.
-    axes = frame.directions @ vectors / jnp.sqrt(jnp.maximum(jnp.abs(bends), 1e-100))[None, :]
+    axes = frame.directions @ vectors / jnp.sqrt(jnp.maximum(jnp.abs(eigenvalues), 1e-100))[None, :]
     inflation = jnp.sum((axes * frame.scale[:, None]) ** 2, 1)
     step = axes @ (local.gradient @ axes)
     share = jnp.sum(jnp.where(frame.free[:, None], frame.basis @ vectors, 0.0) ** 2 * frame.scale[:, None] ** 2, 0)
     held = share < 1e-6 / len(u)
 
     jacobian = chart.jacobian(u)
-    if landscape.whitener is None:
+    if merit.whitener is None:
         scores_to_axes = (jacobian @ axes).T
     else:
-        total, slopes, spread = landscape.equations(u, axes)
-        along = landscape.whitener @ slopes
-        scores_to_axes = -along.T @ landscape.whitener
+        total, slopes, spread = merit.equations(u, axes)
+        along = merit.whitener @ slopes
+        scores_to_axes = -along.T @ merit.whitener
         if program.form == "moments":
             # The axes whiten the criterion's whole curvature, but the bread has only the moments' slopes.
             scores_to_axes = jnp.linalg.solve(along.T @ along + jnp.diag(held.astype(float)), scores_to_axes)
@@ -48,29 +48,29 @@ def judge(landscape: Landscape, summit: Summit) -> Solution:
     # Rows' scores must cancel. On separated data they all have one sign, however small they become.
     resolution = 64 * EPS * jnp.sqrt(inflation * jnp.sum((frame.scale * u) ** 2)) / frame.scale
     stationary = jnp.all(jnp.abs(step) <= 1e-5 * jnp.sqrt(diagonal(variance)) + resolution)
-    stationary &= ~pulled_off_bound(landscape, summit)
+    stationary &= ~pulled_off_bound(merit, result)
 
     dispersion = objective.mass / objective.count if program.is_likelihood else jnp.max(diagonal(meat))
     reach = jnp.sqrt(dispersion + jnp.sum((1e-10 * frame.scale * u) ** 2) + 1e-200)
     moves = reach * np.array([[0.02, -0.02], [0.5, -0.5]])[..., None, None] * axes.T[None, None]
-    onwards = np.array([[3.0], [10.0]]) * jnp.where(frame.free, summit.drift, 0.0)[None, :]
+    onwards = np.array([[3.0], [10.0]]) * jnp.where(frame.free, result.drift, 0.0)[None, :]
     points = jnp.concatenate([moves.reshape(-1, len(u)), onwards]) + u[None, :]
-    drops = local.value - lax.map(landscape.value, points)
+    drops = local.value - lax.map(merit.value, points)
     # A probe that leaves the domain is a drop, but no sign of a quadratic.
     drops = jnp.where(jnp.all(lax.map(chart.inside, points), 1) & ~jnp.isnan(drops), drops, np.inf)
     noise = 1e-12 * local.magnitude
-    rising = jnp.any(summit.drift != 0) & jnp.all(drops[-2:] <= noise)
+    rising = jnp.any(result.drift != 0) & jnp.all(drops[-2:] <= noise)
     drops = drops[:-2].reshape(2, 2, -1)
     ratio = drops / (0.5 * (reach * np.array([0.02, 0.5])) ** 2)[:, None, None]
     fits = (ratio > 0.2) & (ratio < 5)
     # Beside a bound or a cliff only one side can be probed.
     quadratic = jnp.any(jnp.all(fits | jnp.isinf(ratio), 1) & jnp.any(fits, 1), 0)
-    regular = jnp.all(quadratic | held) & (bends[0] > 0)
+    regular = jnp.all(quadratic | held) & (eigenvalues[0] > 0)
     peaked = jnp.all(jnp.all(drops > noise, (0, 1)) | held)
 
     gap = jnp.abs(u - chart.nearest_bound(u))
     collapsing = (
-        frame.free & (gap * summit.steepest < 1e3 * jnp.sqrt(local.magnitude)) & (gap < 1e-8 * jnp.abs(task.start - u))
+        frame.free & (gap * result.steepest < 1e3 * jnp.sqrt(local.magnitude)) & (gap < 1e-8 * jnp.abs(task.start - u))
     )
     collapsing &= local.gradient * (chart.nearest_bound(u) - u) > 1e-3 * dispersion
     worst = jnp.max(inflation)
@@ -80,10 +80,10 @@ def judge(landscape: Landscape, summit: Summit) -> Solution:
     unsolved = Status.NO_MAXIMUM if program.maximises else Status.NO_ROOT
     no_root = jnp.array(False)
     if program.form == "equations":
-        rounding = 1e3 * EPS * jnp.abs(landscape.equations(u, jnp.diag(u))[1]).sum(1)
+        rounding = 1e3 * EPS * jnp.abs(merit.equations(u, jnp.diag(u))[1]).sum(1)
         no_root = jnp.any(task.movable & (jnp.abs(total) > 1e-5 * jnp.sqrt(spread) + rounding))
     status = first_status(
-        (~jnp.isfinite(summit.local.value), Status.INVALID_START),
+        (~jnp.isfinite(result.local.value), Status.INVALID_START),
         (no_root, Status.NO_ROOT),
         (solved & jnp.any(at_bound), Status.BOUNDARY),
         (solved, Status.OK),
@@ -93,18 +93,18 @@ def judge(landscape: Landscape, summit: Summit) -> Solution:
         (stationary & peaked, Status.NOT_REGULAR),
         (True, Status.NOT_CONVERGED),
     )
-    blames = {
+    involvement = {
         Status.BOUNDARY: at_bound.astype(float),
         Status.NOT_IDENTIFIED: jnp.sqrt(inflation),
         unsolved: jnp.where(
-            jnp.any(collapsing), collapsing, jnp.where(rising, jnp.abs(summit.drift) * summit.steepest, silent)
+            jnp.any(collapsing), collapsing, jnp.where(rising, jnp.abs(result.drift) * result.steepest, silent)
         ),
     }
-    blame = jnp.select([status == key for key in blames], list(blames.values()), 0.0)
+    involved = jnp.select([status == key for key in involvement], list(involvement.values()), 0.0)
 
     u = jnp.where(at_bound, chart.nearest_bound(u), u + jnp.where(solved, step, 0.0))
     inverse_bread = jacobian @ axes @ scores_to_axes
     value = local.value if task.whitener is not None or program.maximises else -0.5 * total @ total
     return Solution(
-        chart.natural(u), u, value, inverse_bread, jacobian @ variance @ jacobian.T, status, at_bound, blame
+        chart.natural(u), u, value, inverse_bread, jacobian @ variance @ jacobian.T, status, at_bound, involved
     )

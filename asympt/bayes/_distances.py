@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling.staging import staged
 from .._fitting.estimate import WaldEstimate
 from .._fitting.parameter_density import Nodes, ParameterDensity
 from .._fitting.weights import Frequency
+from .._inputs.arguments import number_between, whole_number
+from .._inputs.data import as_table
 from .._integration.sinh_grid import Grid, make_grid
-from .._numerics.arguments import number_between, whole_number
 from .._numerics.chunks import map_points
-from .._numerics.data import as_table
-from .._numerics.staging import staged
 from .._solving.problems import Problem
 from .._solving.status import estimate_is_valid
 from ._exact import AFFORDABLE_WORK, posterior

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._compiling.partly_traced import PartlyTraced
+from .._compiling.staging import is_eager, is_traced
 from .._fitting.parameter_density import ParameterDensity, bulk
+from .._inputs.arguments import whole_number
+from .._inputs.data import list_rows
+from .._inputs.layout import Layout, not_found, path_keys, path_name
 from .._integration.points import student_points
 from .._integration.sinh_grid import MAX_GRID_DIMENSION, MAX_GRID_NODES, Grid, make_grid
-from .._numerics.arguments import whole_number
-from .._numerics.data import list_rows
-from .._numerics.kept import Kept
-from .._numerics.layout import Layout, not_found, path_keys, path_name
-from .._numerics.staging import is_eager, is_traced
 from .._solving.problems import Problem
 from .._solving.status import FitWarning, Status
 from ._integration import Integral, by_importance, by_quadrature, from_draws
@@ -106,8 +106,8 @@ def posterior(
     each axis of the first, which outside `jit` is otherwise raised until the result settles, or the sample
     size of the second. `draws` takes a sample from BlackJAX, NumPyro or elsewhere instead.
     """
-    setting, density = prepare_posterior(model, data, init, prior, weights, fixed)
-    layout, eager = setting.task.objective.program.layout, is_eager()
+    inputs, density = prepare_posterior(model, data, init, prior, weights, fixed)
+    layout, eager = inputs.task.objective.program.layout, is_eager()
     nodes = None if nodes is None else whole_number(nodes, "nodes", 17)
     if draws is not None and method is not None:
         raise ValueError("Give `draws` or a `method`, not both.")
@@ -129,7 +129,7 @@ def posterior(
                     f"The posterior is zero or undefined at `draws` in {list_rows(np.asarray(impossible))}. Draws "
                     "must be on the parameters' natural scale."
                 )
-    result = Posterior(layout, Kept((setting, density)), integral, method, grid)  # type: ignore[arg-type, call-arg]
+    result = Posterior(layout, PartlyTraced((inputs, density)), integral, method, grid)  # type: ignore[arg-type, call-arg]
     if eager and result.status != Status.OK:
         warnings.warn(result.message, FitWarning, 2)
     return result

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import staged
 from .._fitting.parameter_density import Nodes, ParameterDensity, moments, sampled_nodes
 from .._integration.points import pareto_shape
 from .._integration.sinh_grid import Grid
 from .._numerics.chunks import map_points
-from .._numerics.staging import staged
 from .._solving.status import Status, first_status
 
 # On the gap to a rule with half the nodes. For a smooth posterior the error itself is about its square.

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.partly_traced import PartlyTraced
+from .._compiling.staging import is_eager, staged
 from .._fitting.estimate import WaldEstimate, valid_errors
+from .._fitting.inputs import FitInputs
 from .._fitting.parameter_density import ParameterDensity, mode
-from .._fitting.setting import Setting
-from .._numerics.kept import Kept
-from .._numerics.layout import Layout
+from .._inputs.layout import Layout
 from .._numerics.linalg import sandwich
-from .._numerics.report import Report
-from .._numerics.staging import is_eager, staged
+from .._reporting.report import Report
 from .._solving.problems import Problem
 from .._solving.status import FitWarning, Status
 from ._setup import FromLikelihood, Prior, prepare_posterior
@@ -27,7 +27,7 @@ class Laplace(FromLikelihood, WaldEstimate):
     """The normal law at the posterior mode `params`, with the inverse curvature there as its `cov`."""
 
     layout: Layout = eqx.field(static=True)
-    kept: Kept[tuple[Setting, ParameterDensity]]
+    kept: PartlyTraced[tuple[FitInputs, ParameterDensity]]
     flat: Array
     flat_se: Array
     cov: Array
@@ -75,9 +75,9 @@ def laplace(
     the covariance is H⁻¹ and the log evidence h(θ̃) + (d/2)·log 2π − ½·log det H. Tierney and Kadane (1986),
     *Accurate approximations for posterior moments and marginal densities*.
     """
-    setting, density = prepare_posterior(model, data, init, prior, weights, fixed)
-    layout = setting.task.objective.program.layout
-    result = Laplace(layout, Kept((setting, density)), *_approximate(density))  # type: ignore[arg-type]
+    inputs, density = prepare_posterior(model, data, init, prior, weights, fixed)
+    layout = inputs.task.objective.program.layout
+    result = Laplace(layout, PartlyTraced((inputs, density)), *_approximate(density))  # type: ignore[arg-type]
     if is_eager() and result.status != Status.OK:
         warnings.warn(f"Posterior mode: {result.status.message} ap.bayes.posterior needs no mode.", FitWarning, 2)
     return result

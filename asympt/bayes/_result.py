@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.partly_traced import PartlyTraced
+from .._compiling.staging import is_traced, staged
 from .._derivatives.parameter_function import Traced, of_parameters
 from .._derivatives.sums import weigh
+from .._fitting.inputs import FitInputs
 from .._fitting.parameter_density import Nodes, ParameterDensity
-from .._fitting.setting import Setting
 from .._functions.tails import check_level
+from .._inputs.layout import Layout, ravel
 from .._integration.sinh_grid import Grid
-from .._numerics.kept import Kept
-from .._numerics.layout import Layout, ravel
-from .._numerics.report import Report
-from .._numerics.staging import is_traced, staged
+from .._reporting.report import Report
 from .._solving.status import Status, estimate_is_valid
 from ._integration import MAX_PARETO_SHAPE, MIN_EFFECTIVE_DRAWS, Integral
 from ._setup import FromLikelihood
@@ -69,7 +69,7 @@ class Posterior(FromLikelihood):
     """
 
     layout: Layout = eqx.field(static=True)
-    kept: Kept[tuple[Setting, ParameterDensity]]
+    kept: PartlyTraced[tuple[FitInputs, ParameterDensity]]
     integral: Integral
     method: str = eqx.field(static=True)
     grid: Grid | None = eqx.field(static=True)

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.partly_traced import PartlyTraced
+from .._compiling.record import Record
+from .._compiling.staging import is_eager, staged
 from .._derivatives.parameter_function import of_parameters
 from .._fitting.estimate import Estimate
 from .._fitting.fit import fit
+from .._fitting.inputs import FitInputs, read_inputs
 from .._fitting.parameter_density import ParameterDensity
 from .._fitting.result import Fit
-from .._fitting.setting import Setting, make_setting
 from .._fitting.weights import Sampling
-from .._numerics.kept import Kept
-from .._numerics.layout import Layout
-from .._numerics.record import Record
-from .._numerics.staging import is_eager, staged
+from .._inputs.layout import Layout
 from .._solving.problems import Problem
 from .._solving.status import Status, first_status
 
@@ -38,13 +38,13 @@ def _start_values(density: ParameterDensity) -> tuple[Array, Array]:
 
 def prepare_posterior(
     model: Problem, data: Any, init: Any, prior: Prior, weights: Any, fixed: Mapping[str, Any] | None
-) -> tuple[Setting, ParameterDensity]:
+) -> tuple[FitInputs, ParameterDensity]:
     if isinstance(model, Problem) and not model.is_likelihood:
         raise TypeError(f"A posterior needs an ap.Model or ap.Joint, not a {model.role}.")
     if isinstance(weights, Sampling):
         raise ValueError("Sampling weights do not give a likelihood, and so no posterior.")
-    setting = make_setting(model, data, init, weights, fixed)
-    task = setting.task
+    inputs = read_inputs(model, data, init, weights, fixed)
+    task = inputs.task
     free = tuple(range(task.chart.size) if task.free is None else np.flatnonzero(task.free).tolist())
     if not free:
         raise ValueError("`fixed` leaves no parameter to have a posterior.")
@@ -55,8 +55,8 @@ def prepare_posterior(
         if not np.isfinite(of_prior):
             raise ValueError(f"The log prior is {of_prior} at `init`. Start where the prior is positive and finite.")
         if not np.isfinite(total):
-            raise ValueError(setting.explain_bad_start())
-    return setting, density
+            raise ValueError(inputs.explain_bad_start())
+    return inputs, density
 
 
 @staged
@@ -68,7 +68,7 @@ class FromLikelihood(Record):
     """A summary of a posterior that can go back to the likelihood behind it."""
 
     layout: eqx.AbstractVar[Layout]
-    kept: eqx.AbstractVar[Kept[tuple[Setting, ParameterDensity]]]
+    kept: eqx.AbstractVar[PartlyTraced[tuple[FitInputs, ParameterDensity]]]
     flat: eqx.AbstractVar[Array]
     code: eqx.AbstractVar[Array]
 
@@ -87,14 +87,14 @@ class FromLikelihood(Record):
         """
         if self.flat.ndim > 1:
             return jax.vmap(lambda one: one.normal_limit(cov))(self)
-        setting, density = self.kept.value
+        inputs, density = self.kept.value
         given = density.chart.natural(jnp.asarray(density.start))
         held = {
             p for c in range(density.chart.size) if c not in density.free for p in density.chart.natural_positions(c)
         }
         fixed = {self.layout.names[p]: given[p] for p in sorted(held)}
         start = self.layout.unravel(jnp.where(self.code == Status.OK.value, self.flat, given))
-        return fit(setting.problem, setting.data, start, cov=cov, weights=setting.weights, fixed=fixed or None)
+        return fit(inputs.problem, inputs.data, start, cov=cov, weights=inputs.weights, fixed=fixed or None)
 
     def sandwich(self, cov: Any = "sandwich") -> Estimate:
         """The normal law at `params` with the MLE's robust covariance, whose intervals cover if the model is wrong.

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._fitting.setting import make_objective
+from .._compiling.staging import is_eager, staged
+from .._fitting.inputs import make_objective
+from .._inputs.arguments import parameter_grid
+from .._inputs.data import as_table
+from .._inputs.layout import Layout
 from .._laws.model import Model
-from .._numerics.arguments import parameter_grid
 from .._numerics.chunks import map_points
-from .._numerics.data import as_table
-from .._numerics.layout import Layout
-from .._numerics.staging import is_eager, staged
 from .._solving.objective import Objective
 from ._family import NEGLIGIBLE, Cells, Family, continuous_cells, discrete_cells, make_family
 from ._games import MAX_PARAMETERS, Decision, bayes_rule, minimax

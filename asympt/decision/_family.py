@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import staged
+from .._inputs.arguments import parameter_grid, whole_number
+from .._inputs.domains import Counts, Finite, Interval, WithAtoms
+from .._inputs.layout import Layout
 from .._integration.measure import MASS_TOLERANCE, Measure
 from .._integration.quadrature import Integrand, nodes
 from .._laws.base import Points
 from .._laws.density import require_unit_mass
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
-from .._numerics.arguments import parameter_grid, whole_number
-from .._numerics.domains import Counts, Finite, Interval, WithAtoms
-from .._numerics.layout import Layout
-from .._numerics.staging import staged
 from ._tables import MAX_COEFFICIENTS
 
 NEGLIGIBLE = np.log(1e-20)

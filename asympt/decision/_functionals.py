@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure, close
+from .._compiling.staging import is_traced
 from .._derivatives.mistakes import must_trace
+from .._inputs.data import as_table
 from .._laws.base import Law, RowFunction
-from .._numerics.closure import Closure, close
-from .._numerics.data import as_table
-from .._numerics.staging import is_traced
 from ._losses import map_rows
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._fitting.information import expected_information
+from .._inputs.arguments import parameter_grid, whole_number
+from .._inputs.layout import Layout, ravel
 from .._integration.points import sobol_points
 from .._laws.model import Model
 from .._laws.standard_normal import standard_normal
-from .._numerics.arguments import parameter_grid, whole_number
-from .._numerics.layout import Layout, ravel
 from ._comparison import MAX_KERNEL_COEFFICIENTS, le_cam_distance
 from ._experiments import experiment
 from ._losses import on_grid

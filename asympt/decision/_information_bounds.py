@@ -11,19 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure, close
+from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
 from .._derivatives.parameter_function import of_parameters
 from .._fitting.information import expected_information
 from .._fitting.parameter_density import Nodes, ParameterDensity, bulk, sampled_nodes
+from .._inputs.arguments import whole_number
+from .._inputs.chart import make_chart
+from .._inputs.data import as_table
+from .._inputs.layout import Layout, ravel
 from .._integration.points import sobol_points, student_points
 from .._integration.sinh_grid import MAX_GRID_DIMENSION, Grid, make_grid
 from .._laws.model import Model
-from .._numerics.arguments import whole_number
-from .._numerics.chart import make_chart
-from .._numerics.closure import Closure, close
-from .._numerics.data import as_table
-from .._numerics.layout import Layout, ravel
-from .._numerics.staging import staged
 from ._family import require_model
 from ._losses import Target, map_rows
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure, close
+from .._compiling.record import Record
+from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
-from .._numerics.arguments import parameter_grid
-from .._numerics.closure import Closure, close
-from .._numerics.layout import Layout, ravel
-from .._numerics.record import Record
-from .._numerics.staging import staged
+from .._inputs.arguments import parameter_grid
+from .._inputs.layout import Layout, ravel
 from ._tables import MAX_COEFFICIENTS, as_numbers, as_probabilities, require_at_most, require_same_rows
 
 Loss = Callable[[Any, Any], Any] | None

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure, close
+from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
+from .._inputs.layout import Layout, not_found
 from .._laws.base import RowFunction
 from .._laws.model import Model
 from .._montecarlo.means import simulated_means
 from .._numerics.chunks import map_points
-from .._numerics.closure import Closure, close
-from .._numerics.layout import Layout, not_found
-from .._numerics.staging import staged
 from .._solving.status import FitWarning
 from ._family import Cells, Family, discrete_cells, drawn_at, make_family
 from ._losses import Loss, Target, loss_value, prior_weights

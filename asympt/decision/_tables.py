@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.data import list_rows
+from .._inputs.data import list_rows
 
 MAX_COEFFICIENTS = 20_000_000
 _MASS_TOLERANCE = 1e-6

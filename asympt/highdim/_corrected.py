@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaincc
 
+from .._compiling.staging import is_eager, is_traced, staged
 from .._fitting.estimate import Estimate, WaldEstimate
 from .._fitting.fit import fit as refit
 from .._fitting.result import Fit
-from .._numerics.layout import Layout
-from .._numerics.report import Report
-from .._numerics.staging import is_eager, is_traced, staged
+from .._inputs.layout import Layout
+from .._reporting.report import Report
 from .._solving.objective import Objective
 from .._solving.status import Status, first_status
 from ._logistic import LogisticLimit, limit_from_logits, logistic_limit
@@ -105,8 +105,8 @@ class CorrectedFit(WaldEstimate):
         positions, values = self.layout.select(null, "null", self.labels)
         if is_traced(values) or np.any(values != 0):
             raise ValueError("The corrected likelihood-ratio test holds only for coefficients that are 0 under `null`.")
-        setting = self.fit.setting
-        restricted = refit(setting.problem, setting.data, self.fit.params, fixed=null)
+        inputs = self.fit.inputs
+        restricted = refit(inputs.problem, inputs.data, self.fit.params, fixed=null)
         ok = self.se_ok & restricted.ok
         return ScaledTest(*_refer(self.fit.loglik, restricted.loglik, self.limit.lr_scale, len(positions), ok), ok)
 
@@ -132,9 +132,9 @@ def _refer(full: Array, restricted: Array, scale: Array, df: int, ok: Array) -> 
 
 
 def _response(fit: Fit) -> Any:
-    setting = fit.setting
-    table, named = setting.table, getattr(setting.problem, "response", None)
-    read = [table.columns[position] for position, _ in setting.task.objective.program.trace.reads]
+    inputs = fit.inputs
+    table, named = inputs.table, getattr(inputs.problem, "response", None)
+    read = [table.columns[position] for position, _ in inputs.task.objective.program.trace.reads]
     columns = [c for c in read if len(c.shape) == 1] if named is None else [table.column(named)]
     if len(columns) != 1:
         raise ValueError("It is unclear which column is the outcome. Name it, as in ap.Model(logpdf, response='y').")
@@ -153,13 +153,13 @@ def corrected_logistic(fit: Fit, *, gamma: float | None = None) -> CorrectedFit:
         raise TypeError(f"`fit` must be the result of ap.fit, not {type(fit).__name__}.")
     if fit.flat.ndim > 1:
         return jax.vmap(lambda one: corrected_logistic(one, gamma=gamma))(fit)
-    setting = fit.setting
-    if not setting.problem.is_likelihood or setting.problem.whole_sample:
-        raise ValueError(f"The correction needs a logistic ap.Model, not a {setting.problem.role}.")
-    if setting.weights is not None or setting.task.free is not None or fit.covariance.robust:
+    inputs = fit.inputs
+    if not inputs.problem.is_likelihood or inputs.problem.whole_sample:
+        raise ValueError(f"The correction needs a logistic ap.Model, not a {inputs.problem.role}.")
+    if inputs.weights is not None or inputs.task.free is not None or fit.covariance.robust:
         raise ValueError("The correction does not cover weights, fixed parameters or robust covariances.")
     inverse = fit.solution.inverse_bread
-    design = _read_design(setting.task.objective, fit.flat, inverse, _response(fit))
+    design = _read_design(inputs.task.objective, fit.flat, inverse, _response(fit))
     eager = is_eager()
     if eager and fit.se_ok and not design.is_logistic:
         raise ValueError(
@@ -169,7 +169,7 @@ def corrected_logistic(fit: Fit, *, gamma: float | None = None) -> CorrectedFit:
     if gamma is not None:
         if eager and np.any(design.constant != 0):
             raise ValueError("With an intercept the limit depends on its true value too. Leave `gamma` out.")
-        known = np.array(logistic_limit(fit.layout.size / setting.table.n, gamma))
+        known = np.array(logistic_limit(fit.layout.size / inputs.table.n, gamma))
         values: Any = known if eager else jnp.where(jnp.any(design.constant != 0), np.nan, known)
     elif eager:
         values = _estimated_limit(*design[-3:])

@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 from jax.scipy import special
 
+from .._compiling.staging import staged
 from .._functions.tails import two_sided_tail
+from .._inputs.arguments import number_between, parameter_grid, whole_number
+from .._inputs.data import make_column
+from .._inputs.layout import not_found
 from .._montecarlo.means import simulated_means
-from .._numerics.arguments import number_between, parameter_grid, whole_number
-from .._numerics.data import make_column
-from .._numerics.layout import not_found
-from .._numerics.staging import staged
 
 
 class Detection(NamedTuple):

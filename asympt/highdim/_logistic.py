@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._numerics.arguments import number_between
+from .._inputs.arguments import number_between
 
 _NODES = 257
 _NORMAL = np.linspace(-8, 8, 65)

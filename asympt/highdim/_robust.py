@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling.closure import Closure, close
+from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
+from .._inputs.arguments import number_between
 from .._laws.base import Law, Request, RowFunction
 from .._laws.standard_normal import standard_normal
-from .._numerics.arguments import number_between
-from .._numerics.closure import Closure, close
-from .._numerics.staging import staged
 
 _Z = np.linspace(-7, 7, 141)
 _WEIGHTS = np.exp(-(_Z**2) / 2) / np.exp(-(_Z**2) / 2).sum()

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._inputs.domains import Counts, Finite, Interval
 from .._integration.axis import locate
 from .._laws.model import Model
-from .._numerics.domains import Counts, Finite, Interval
 from ..special import log1mexp
 from ._ready import RowFunction, cell, with_cell
 

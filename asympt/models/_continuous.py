@@ -12,7 +12,7 @@ from jax import Array
 from .. import random, special
 from .._functions.gamma_ratios import LOG_ROOT_TWO_PI, log_gamma_kernel
 from .._functions.rejection import uniform
-from .._numerics.domains import interval, positive, real
+from .._inputs.domains import interval, positive, real
 from ._ready import Family, ReadyModel, Start, predictor, require_positive
 from ._rough import fitted, least_deviations, least_squares, library, or_else, root_mean_square, spread
 

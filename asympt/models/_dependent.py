@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.stats import norm
 
-from .._numerics.arguments import whole_number
-from .._numerics.data import Table, list_rows
-from .._numerics.domains import positive
-from .._numerics.staging import is_traced, staged
+from .._compiling.staging import is_traced, staged
+from .._inputs.arguments import whole_number
+from .._inputs.data import Table, list_rows
+from .._inputs.domains import positive
 from .._solving.cases import ABSENT
 from .._solving.problems import Joint
 

@@ -12,8 +12,8 @@ from .. import random, special
 from .._functions.incomplete import negative_binomial_tails
 from .._functions.rejection import uniform
 from .._functions.stable import floats
-from .._numerics.domains import counts, finite, ordered, positive
-from .._numerics.layout import not_found
+from .._inputs.domains import counts, finite, ordered, positive
+from .._inputs.layout import not_found
 from ._mixture import log_mix
 from ._ready import Family, ReadyModel, Start, one_of, predictor
 from ._rough import least_squares, library
@@ -51,7 +51,7 @@ _LINKS = {
 
 class Logistic(ReadyModel):
     def notes(self, fit: Any) -> list[str]:
-        p, n = int(fit.setting.task.free_count), float(fit.n)
+        p, n = int(fit.inputs.task.free_count), float(fit.n)
         if p < _MANY_COEFFICIENTS or p < _CROWDED * n:
             return []
         return [

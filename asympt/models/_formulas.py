@@ -9,8 +9,8 @@ import numpy as np
 
 from .._fitting.fit import fit
 from .._fitting.result import Fit
-from .._numerics.data import Column, Data, Table, as_table, list_rows
-from .._numerics.layout import not_found
+from .._inputs.data import Column, Data, Table, as_table, list_rows
+from .._inputs.layout import not_found
 
 _INTERCEPT = "Intercept"
 _PARTS = {
@@ -114,10 +114,10 @@ def design(formula: str, frame: Any, *, intercept: bool = True, context: Mapping
 
 def _require_read(result: Fit, made: Iterable[str]) -> None:
     """A model that reads other columns would otherwise be fitted as if part of the formula were not there."""
-    setting = result.setting
-    read = {position for position, _ in setting.task.objective.program.trace.reads}
+    inputs = result.inputs
+    read = {position for position, _ in inputs.task.objective.program.trace.reads}
     for key in made:
-        if setting.table.position(key) not in read:
+        if inputs.table.position(key) not in read:
             part, remedy = _PARTS[key]
             raise ValueError(f"The model does not read the column {key!r}, which holds the formula's {part}. {remedy}")
 

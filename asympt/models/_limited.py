@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_traced
 from .._functions.stable import log1mexp, log_between
+from .._inputs.domains import Counts, Finite, Interval, WithAtoms, finite
 from .._laws.model import Model
-from .._numerics.domains import Counts, Finite, Interval, WithAtoms, finite
-from .._numerics.staging import is_traced
 from ._areas import tails_of
 from ._continuous import linear
 from ._ready import ReadyModel, RowFunction, Rule, cell, one_of, with_cell

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._functions.rejection import normal_from, uniform
-from .._numerics.arguments import whole_number
-from .._numerics.domains import positive, real, simplex
+from .._inputs.arguments import whole_number
+from .._inputs.domains import positive, real, simplex
 from ._continuous import NORMAL
 from ._ready import Family, ReadyModel, Start
 from ._rough import library, repeat, root_mean_square

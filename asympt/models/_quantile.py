@@ -14,16 +14,17 @@ from jax import Array
 from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 
+from .._compiling import batching
 from .._covariance.base import Covariance, Variance
 from .._derivatives.sums import weigh
-from .._numerics import lanes
-from .._numerics.arguments import number_between
-from .._numerics.data import Table, as_table
+from .._inputs.arguments import number_between
+from .._inputs.data import Table, as_table
 from .._numerics.linalg import MAX_INFLATION, sandwich
 from .._solving.linearisation import invert_information
 from .._solving.objective import Objective
+from .._solving.prepare import prepare
 from .._solving.problems import Criterion, Problem
-from .._solving.program import Program, prepare
+from .._solving.program import Program
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve
 from .._solving.status import estimate_is_valid
@@ -140,7 +141,7 @@ class Nid(_DensitySandwich):
             found = solve(Task(objective, solution.point, task.free))
             return jnp.where(estimate_is_valid(found.status), found.theta, np.nan)
 
-        lower, upper = lanes.map_lanes(refit, self.tau + h * np.array([-1.0, 1.0]))
+        lower, upper = batching.map_batch(refit, self.tau + h * np.array([-1.0, 1.0]))
         gap = x @ (upper - lower)
         # Both fits may pass through one row. What is left of its gap is rounding, judged free of units.
         return jnp.where(gap <= 1e-7 * jnp.mean(jnp.abs(gap)), 0.0, 2 * h / gap)

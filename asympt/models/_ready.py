@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.record import Record
+from .._compiling.staging import is_traced
+from .._inputs.arguments import number_between
+from .._inputs.data import Column, Table, as_table, list_rows
 from .._laws.model import Model
-from .._numerics.arguments import number_between
-from .._numerics.data import Column, Table, as_table, list_rows
-from .._numerics.record import Record
-from .._numerics.staging import is_traced
 from .._solving.problems import Criterion, Equations, Moments
 
 RowFunction = Callable[[Any, Any], Any]

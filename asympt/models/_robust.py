@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.data import make_column
-from .._numerics.domains import positive
+from .._inputs.data import make_column
+from .._inputs.domains import positive
 from ._ready import ReadyCriterion, ReadyEquations, Rule, Start, predictor, require_positive
 from ._rough import least_deviations, least_squares, library, or_else, repeat, spread
 

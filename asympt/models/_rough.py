@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._compiling.staging import is_traced
 from .._numerics.linalg import positive_inverse
-from .._numerics.staging import is_traced
 
 T = TypeVar("T")
 

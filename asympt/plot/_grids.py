@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._inputs.layout import not_found
 from .._montecarlo.grid import describe
 from .._montecarlo.study import Study
-from .._numerics.layout import not_found
 from . import _style as style
 
 if TYPE_CHECKING:

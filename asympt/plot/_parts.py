@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.layout import not_found
+from .._inputs.layout import not_found
 
 
 def position(parameter: str | None, names: Sequence[str], candidates: Any) -> int:

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from .._inputs.layout import not_found
 from .._montecarlo.grid import in_cell
 from .._montecarlo.study import Study
-from .._numerics.layout import not_found
 from . import _style as style
 from ._parts import normal_density
 

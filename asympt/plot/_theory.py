@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._numerics.layout import not_found
+from .._inputs.layout import not_found
 from ..decision import RiskFunction
 from ..theory import Comparison, Limit, LocalRisk, PowerGap
 from . import _style as style

@@ -1,7 +1,6 @@
 """Asymptotic theory, computed by integration from the definitions that fit data."""
 
 from .._laws.base import empirical
-from ._beside import Comparison, beside_simulation
 from ._bias import bias_corrected, mle_bias
 from ._contiguity import Contiguity, contiguity
 from ._curves import Curve, UniformConvergence, criterion_curve, rival_limits, uniform_convergence
@@ -14,6 +13,7 @@ from ._limits import limit
 from ._local_risk import LocalRisk, hodges, limit_risk, local_risk, minimax_bound
 from ._optimal_robust import optimal_b_robust
 from ._power import local_power, power_envelope, sample_size
+from ._predictions import Comparison, beside_simulation
 from ._qmd import QMD, qmd
 from ._rates import convergence_rate
 from ._regularity import Regularity, regularity

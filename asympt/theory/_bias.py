@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure, close
+from .._compiling.staging import is_eager, staged
 from .._derivatives.mistakes import must_trace
 from .._fitting.estimate import Estimate
 from .._fitting.method import Newton
 from .._fitting.result import Fit
+from .._inputs.arguments import number_between
+from .._inputs.layout import ravel
 from .._laws.base import Law, Request
 from .._laws.density import require_unit_mass
 from .._laws.model import Model
-from .._numerics.arguments import number_between
-from .._numerics.closure import Closure, close
-from .._numerics.layout import ravel
 from .._numerics.linalg import MAX_INFLATION, diagonal, positive_inverse
-from .._numerics.staging import is_eager, staged
 from .._solving.status import Status, estimate_is_valid, first_status
 from ..decision._losses import Target
 from ._efficiency import own_law
@@ -96,17 +96,17 @@ def mle_bias(model: Model, theta: Any, target: Target = None, *, n: float = 1, c
 
 def bias_corrected(fit: Fit, target: Target = None) -> Estimate:
     """The MLE or its `target`, less the estimated bias of order 1/n, with the fit's covariance. It runs in a study."""
-    setting = fit.setting
-    if not isinstance(setting.problem, Model) or not isinstance(fit.method, Newton):
+    inputs = fit.inputs
+    if not isinstance(inputs.problem, Model) or not isinstance(fit.method, Newton):
         raise ValueError("The correction is for the result of `ap.fit` on an ap.Model.")
-    if setting.weights is not None or setting.task.free is not None:
+    if inputs.weights is not None or inputs.task.free is not None:
         raise ValueError("The correction is for fits without `weights` or `fixed`.")
     plain = fit if target is None else fit.transform(target)
     if is_eager() and not fit.se_ok:
         raise ValueError(f"The correction needs a regular fit. {fit.message}")
-    covariates = None if setting.problem.response is None else setting.table
-    flat = plain.flat - _first_order(setting.problem, fit.params, target, covariates)[0] / fit.numbers.n
-    chart = setting.task.chart
+    covariates = None if inputs.problem.response is None else inputs.table
+    flat = plain.flat - _first_order(inputs.problem, fit.params, target, covariates)[0] / fit.numbers.n
+    chart = inputs.task.chart
     outside = ~jnp.all(chart.inside(chart.coordinates(flat))) if target is None else False
     status = first_status(
         (~estimate_is_valid(plain.code), plain.code),

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .._inputs.arguments import number_between
 from .._laws.model import Model
-from .._numerics.arguments import number_between
-from .._numerics.report import Report
+from .._reporting.report import Report
 from ._divergences import Half, half_under
 from ._efficiency import own_law
 from ._local import alternatives, moved, one_shift

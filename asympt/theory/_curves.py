@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._inputs.arguments import whole_number
+from .._inputs.layout import Layout, ravel
 from .._laws.base import Law
 from .._montecarlo.simulate import simulate
-from .._numerics.arguments import whole_number
-from .._numerics.layout import Layout, ravel
-from .._numerics.report import Report
+from .._reporting.report import Report
 from .._solving.problems import Problem
 from .._solving.status import FitWarning
 from ._geometry import is_inside

@@ -9,9 +9,9 @@ from jax import Array
 
 from .._covariance.hac import HAC
 from .._fitting.fit import fit
+from .._inputs.arguments import whole_number
+from .._inputs.layout import ravel
 from .._montecarlo.simulate import simulate
-from .._numerics.arguments import whole_number
-from .._numerics.layout import ravel
 from .._solving.problems import Problem
 from .._solving.status import FitWarning, Status
 from ._limit_result import Limit

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.domains import Finite
 from .._laws.base import Law, Mixture, RowFunction
 from .._laws.model_law import ModelLaw
-from .._numerics.domains import Finite
 from .._solving.status import FitWarning
 from ..decision._number import Number
 

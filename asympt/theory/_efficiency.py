@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.arguments import number_between
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
-from .._numerics.arguments import number_between
 from .._solving.status import Status
 from ..decision._family import require_model
 from ..decision._losses import Target

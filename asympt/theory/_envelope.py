@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.arguments import number_between, whole_number
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
 from .._montecarlo.means import simulated_means
-from .._numerics.arguments import number_between, whole_number
-from .._numerics.report import Report
+from .._reporting.report import Report
 from ..decision._family import drawn_at
 from ._geometry import is_inside
 from ._limit_result import Limit

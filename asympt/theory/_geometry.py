@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.chart import Chart
+from .._inputs.chart import Chart
 from .._numerics.linalg import MAX_INFLATION
 
 

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._compiling.record import Record
+from .._inputs.layout import Layout
 from .._integration.landmarks import zeros_of
 from .._laws.base import Law, RowFunction
 from .._laws.density import turning_lines
 from .._laws.model_law import table_of
-from .._numerics.layout import Layout
 from .._numerics.linalg import irregular
-from .._numerics.record import Record
+from .._solving.prepare import prepare
 from .._solving.problems import Problem
-from .._solving.program import Program, prepare
+from .._solving.program import Program
 from .._solving.special_values import across_special_values
 
 

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_eager, staged
 from .._fitting.information import expected_information, objective_at
+from .._inputs.arguments import whole_number
+from .._inputs.chart import make_chart
+from .._inputs.data import as_table
+from .._inputs.layout import ravel
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
 from .._montecarlo.study import Study
-from .._numerics.arguments import whole_number
-from .._numerics.chart import make_chart
-from .._numerics.data import as_table
-from .._numerics.layout import ravel
-from .._numerics.report import Report
-from .._numerics.staging import is_eager, staged
+from .._reporting.report import Report
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from ._efficiency import convolution_bound

@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure
+from .._compiling.staging import staged
 from .._derivatives.parameter_function import as_transform
 from .._functions.tails import critical_value
+from .._inputs.data import as_table
+from .._inputs.domains import Counts, Finite
+from .._inputs.layout import Layout, not_found, ravel
 from .._laws.base import Law, Mixture
 from .._laws.model_law import ModelLaw
-from .._numerics.closure import Closure
-from .._numerics.data import as_table
-from .._numerics.domains import Counts, Finite
-from .._numerics.layout import Layout, not_found, ravel
-from .._numerics.report import Report
-from .._numerics.staging import staged
+from .._reporting.report import Report
 from .._solving.problems import Problem
 from .._solving.status import Status, estimate_is_valid
 from ..decision._losses import map_rows

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_eager, staged
 from .._derivatives.switches import Break
 from .._fitting.fit import fit
 from .._fitting.result import Fit
 from .._fitting.weights import Frequency
+from .._inputs.layout import ravel
 from .._laws.base import Law, Mixture
 from .._laws.model_law import ModelLaw
-from .._numerics.layout import ravel
 from .._numerics.linalg import MAX_INFLATION
-from .._numerics.staging import is_eager, staged
 from .._solving.linearisation import linearise, to_natural
 from .._solving.objective import Sums
 from .._solving.problems import Problem
@@ -92,7 +92,7 @@ class _Newton:
     """Newton's method on the expected score, from a fit to the nodes."""
 
     def __init__(self, population: Population, start: Fit) -> None:
-        task, self.population = start.setting.task, population
+        task, self.population = start.inputs.task, population
         self.at_bound = np.asarray(start.solution.at_bound)
         free = ~self.at_bound & (True if task.free is None else np.asarray(task.free))
         # Only the program is used, and without the rows one compilation serves every law.

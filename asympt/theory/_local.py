@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from .._compiling.cache import Cache
+from .._compiling.staging import is_traced
+from .._inputs.arguments import parameter_grid
+from .._inputs.chart import Chart
+from .._inputs.layout import Layout, ravel
 from .._laws.density import flat_parameters
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
-from .._numerics.arguments import parameter_grid
-from .._numerics.chart import Chart
-from .._numerics.fingerprint import Cache
-from .._numerics.layout import Layout, ravel
-from .._numerics.staging import is_traced
 from ..decision._family import drawn_at, require_model
 from ._geometry import is_inside, require_tangent
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.closure import Closure, close
 from .._derivatives.mistakes import must_trace
+from .._inputs.arguments import number_between, whole_number
+from .._inputs.layout import Layout, ravel
 from .._laws.base import RowFunction
 from .._laws.model import Model
 from .._laws.standard_normal import standard_normal
 from .._montecarlo.means import simulated_means
-from .._numerics.arguments import number_between, whole_number
-from .._numerics.closure import Closure, close
-from .._numerics.layout import Layout, ravel
-from .._numerics.report import Report
+from .._reporting.report import Report
 from ..decision._gaussian import normal_risk
 from ..decision._losses import Target
 from ..decision._number import Number

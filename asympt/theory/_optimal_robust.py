@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from .._compiling.staging import staged
+from .._inputs.arguments import number_between
+from .._inputs.layout import ravel
 from .._laws.base import Request
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
-from .._numerics.arguments import number_between
-from .._numerics.layout import ravel
-from .._numerics.staging import staged
 from .._solving.problems import Equations
 from ._efficiency import convolution_bound
 from ._integrands import AtTheta, Terms

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._fitting.setting import make_objective
+from .._compiling.staging import staged
+from .._fitting.inputs import make_objective
+from .._inputs.data import as_table
+from .._inputs.padding import pad_rows
 from .._laws.base import Law, Request
 from .._laws.density import require_unit_mass
-from .._numerics.data import as_table
-from .._numerics.padding import pad_rows
-from .._numerics.staging import staged
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.special_values import across_special_values

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._inputs.arguments import number_between
+from .._inputs.layout import not_found
 from .._laws.model import Model
-from .._numerics.arguments import number_between
-from .._numerics.layout import not_found
 from ..decision._number import Number
 from ._efficiency import convolution_bound, positions_of
 from ._geometry import require_tangent, whitener_of

@@ -10,7 +10,7 @@ from jax import Array
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
 from .._numerics.linalg import irregular
-from .._numerics.report import Report
+from .._reporting.report import Report
 from ._divergences import AgainstOther
 from ._efficiency import own_law
 from ._geometry import is_inside, require_tangent, tangents

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._inputs.layout import not_found
 from .._montecarlo.study import Study
-from .._numerics.layout import not_found
 
 if TYPE_CHECKING:
     import pandas as pd

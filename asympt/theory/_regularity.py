@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from .._inputs.arguments import number_between, whole_number
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
-from .._numerics.arguments import number_between, whole_number
-from .._numerics.report import Report
+from .._reporting.report import Report
 from ..decision._losses import Target, target_table
 from ._efficiency import convolution_bound
 from ._local import alternatives, sampling_law, shifts, traced_source

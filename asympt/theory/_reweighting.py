@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 
 from .._fitting.information import objective_at
+from .._inputs.arguments import number_between, whole_number
+from .._inputs.chart import make_chart
+from .._inputs.layout import ravel
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
 from .._montecarlo.study import Study
-from .._numerics.arguments import number_between, whole_number
-from .._numerics.chart import make_chart
-from .._numerics.layout import ravel
 from .._solving.problems import Problem
 from .._solving.status import FitWarning
 from ..decision._family import drawn_at

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling.staging import staged
+from .._inputs.domains import Finite
 from .._integration.measure import Measure
 from .._laws.base import Law, Mixture, Points
 from .._laws.independent import Independent
 from .._laws.model_law import ModelLaw
-from .._numerics.domains import Finite
-from .._numerics.staging import staged
 from ._geometry import whitener_of
 from ._integrands import Influence
 from ._limit_result import Limit

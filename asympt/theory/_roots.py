@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.arguments import whole_number
+from .._inputs.domains import Interval
 from .._laws.base import RowFunction
 from .._laws.model import Model
-from .._numerics.arguments import whole_number
-from .._numerics.domains import Interval
 from ..decision._losses import map_rows
 from ._efficiency import convolution_bound
 from ._integrands import Influence

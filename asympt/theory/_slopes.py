@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._inputs.arguments import whole_number
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
 from .._montecarlo.simulate import simulate
-from .._numerics.arguments import whole_number
 from ..decision._number import Number
 from ._efficiency import convolution_bound
 from ._geometry import require_tangent

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._fitting.setting import is_start_function
+from .._fitting.inputs import is_start_function
+from .._inputs.arguments import whole_number
+from .._inputs.data import as_table
 from .._laws.base import Law, Points
 from .._laws.independent import as_law
-from .._numerics.arguments import whole_number
-from .._numerics.data import as_table
 from .._solving.problems import Problem
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._numerics.report import Report
+from .._reporting.report import Report
 
 EVIDENCE = "This is numerical evidence, not proof."
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from .._compiling.closure import close
 from .._derivatives.mistakes import must_trace
 from .._laws.base import Bound, Law, RowFunction
 from .._laws.model import Model
-from .._numerics.closure import close
 from .._solving.problems import Problem
 from ..decision._losses import Target
 from ._efficiency import convolution_bound

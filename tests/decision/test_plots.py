@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from asympt._numerics.layout import ravel
+from asympt._inputs.layout import ravel
 from asympt.decision import RiskFunction
 from asympt.plot import risk_functions
 

@@ -9,7 +9,7 @@ from jax.scipy import stats
 from numpy.testing import assert_allclose
 
 import asympt as ap
-from asympt._fitting.setting import make_setting
+from asympt._fitting.inputs import read_inputs
 
 Y = np.random.default_rng(0).normal(3, 2, 4001)
 MEDIAN_SE = 2 * np.sqrt(np.pi / 2 / len(Y))
@@ -146,7 +146,7 @@ def test_guard_on_a_shape_is_not_taken_for_a_kink():
         return stats.betabinom.logpmf(row["y"], 5, mean * t["k"], (1 - mean) * t["k"])
 
     data, init = {"x": np.eye(2), "y": np.ones(2)}, {"b": np.zeros(2), "k": 1.0}
-    program = make_setting(ap.Model(logpdf), data, init, None, None).task.objective.program
+    program = read_inputs(ap.Model(logpdf), data, init, None, None).task.objective.program
     assert {switch.kind.name for switch in program.switches} == {"WALL"}
 
 

@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from numpy.testing import assert_allclose
 
 import asympt as ap
-from asympt._numerics import lanes
+from asympt._compiling import batching
 
 RNG = np.random.default_rng(0)
 N = 36_000
@@ -64,5 +64,5 @@ def largest_array(jaxpr):
 def test_no_array_outgrows_the_data(index, cov):
     data = {name: jax.ShapeDtypeStruct((10**6, *shape), float) for name, shape in {"x": [30], "y": [], "g": []}.items()}
     problem = ap.LeastSquares(lambda b, row: row["y"] - index(row["x"], b))
-    traced = jax.make_jaxpr(lambda data: lanes.attempt(lambda: ap.fit(problem, data, np.ones(30), cov=cov).se))(data)
+    traced = jax.make_jaxpr(lambda data: batching.attempt(lambda: ap.fit(problem, data, np.ones(30), cov=cov).se))(data)
     assert largest_array(traced.jaxpr) < 3 * 30 * 10**6

@@ -67,7 +67,7 @@ def test_equations_have_a_score_test_but_no_ratio():
 def test_gmm_distance_is_the_quadratic_form_of_linear_moments():
     z = np.column_stack([X, X[:, 1] ** 2])
     fit = ap.fit(ap.Moments(lambda beta, row: row["z"] * residual(beta, row)), DATA | {"z": z}, np.zeros(3))
-    slope, gap = np.asarray(fit.setting.task.whitener) @ z.T @ X, np.asarray(fit.params)[1:]
+    slope, gap = np.asarray(fit.inputs.task.whitener) @ z.T @ X, np.asarray(fit.params)[1:]
     exact = gap @ np.linalg.solve(np.linalg.inv(slope.T @ slope)[1:, 1:], gap)
     result = ap.lr_test(fit, SLOPES)
     assert_allclose([result.statistic, result.pvalue], [exact, stats.chi2.sf(exact, 2)], rtol=1e-8)

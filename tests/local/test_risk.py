@@ -10,7 +10,7 @@ from scipy import special
 
 import asympt as ap
 from asympt import plot, theory
-from asympt._numerics import tuning
+from asympt._compiling import tuning
 
 exponential = ap.Model(
     lambda t, y: -y / t - jnp.log(t),

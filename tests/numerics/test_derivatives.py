@@ -8,8 +8,8 @@ from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 
 import asympt as ap
-from asympt._fitting.setting import make_setting
-from asympt._numerics.staging import staged
+from asympt._compiling.staging import staged
+from asympt._fitting.inputs import read_inputs
 
 RNG = np.random.default_rng(0)
 DATA = {
@@ -64,7 +64,7 @@ def _sums(objective, theta):
 
 @pytest.mark.parametrize(("path", "logpdf"), [(path, form) for path, forms in FORMS.items() for form in forms])
 def test_path_equals_autodiff(path, logpdf):
-    objective = make_setting(ap.Model(logpdf), DATA, THETA, None, None).task.objective
+    objective = read_inputs(ap.Model(logpdf), DATA, THETA, None, None).task.objective
     assert objective.program.path.startswith(path)
     sums, meat, scores = _sums(objective, THETA)
     terms = lambda theta: jax.vmap(logpdf, (None, 0))(theta, DATA)

@@ -9,7 +9,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import asympt as ap
-from asympt._numerics.staging import staged
+from asympt._compiling.staging import staged
 
 RNG = np.random.default_rng(0)
 SIZE = 2**14

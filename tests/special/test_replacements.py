@@ -8,9 +8,9 @@ import scipy.stats
 from jax.scipy import special, stats
 
 import asympt as ap
-from asympt._numerics.data import as_table
-from asympt._numerics.layout import ravel
-from asympt._solving.program import prepare
+from asympt._inputs.data import as_table
+from asympt._inputs.layout import ravel
+from asympt._solving.prepare import prepare
 
 Y = np.array([0.3])
 

@@ -7,28 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._checks.indices import refuse_indices_past_end
+from .._checks.padding import require_mask_read
+from .._compiling.precision import require_float64
+from .._compiling.staging import is_eager, is_traced
 from .._covariance.base import Covariance
 from .._covariance.choice import as_covariance
 from .._covariance.hac import HAC
 from .._covariance.model_based import Classical
 from .._covariance.weighting import Homoskedastic, Parts
-from .._numerics.data import Table, as_table, list_rows
-from .._numerics.layout import Layout, ravel
-from .._numerics.padding import pad_rows, padded_length
-from .._numerics.precision import require_float64
-from .._numerics.staging import is_eager, is_traced
+from .._inputs.data import Table, as_table, list_rows
+from .._inputs.layout import Layout, ravel
+from .._inputs.padding import pad_rows, padded_length
 from .._solving.cases import case_weighted_objective
 from .._solving.objective import Objective
+from .._solving.prepare import prepare
 from .._solving.problems import Moments, Problem, takes_case_weights
-from .._solving.program import Program, prepare
+from .._solving.program import Program
 from .._solving.solution import Task
-from .grouped import require_mask_read
-from .indices import refuse_indices_past_end
 from .labels import parameter_labels
 from .weights import Frequency, Sampling, read_weights
 
 
-class Setting(NamedTuple):
+class FitInputs(NamedTuple):
     """All that a fit was made from. `init` and `weights` are as the user gave them."""
 
     problem: Problem
@@ -136,7 +137,7 @@ def held_coordinates(program: Program, positions: np.ndarray, what: str) -> np.n
     return np.array([all(flags) for flags in covered])
 
 
-def make_setting(problem: Problem, data: Any, init: Any, weights: Any, fixed: Mapping[str, Any] | None) -> Setting:
+def read_inputs(problem: Problem, data: Any, init: Any, weights: Any, fixed: Mapping[str, Any] | None) -> FitInputs:
     table = as_table(data)
     if isinstance(problem, Problem):
         problem.check_data(table)
@@ -159,7 +160,7 @@ def make_setting(problem: Problem, data: Any, init: Any, weights: Any, fixed: Ma
     refuse_indices_past_end(objective, theta, table.n)
     # Traced columns must be visible as leaves, or they could not leave the transformation with the fit.
     columns = [c.cells() if c.traced else c for c in table.columns]
-    return Setting(problem, table.treedef.unflatten(columns), init, weights, Task(objective, start, free))
+    return FitInputs(problem, table.treedef.unflatten(columns), init, weights, Task(objective, start, free))
 
 
 def is_start_function(init: Any) -> bool:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.staging import is_eager, staged
 from .._derivatives.indexing import has_indexing, with_strays_shifted
-from .._numerics import lanes
-from .._numerics.data import list_rows
-from .._numerics.staging import is_eager, staged
+from .._inputs.data import list_rows
 from .._solving.objective import Objective
 from .._solving.solution import Solution, Task
 from .._solving.solve import failed
@@ -53,8 +53,8 @@ def with_indices_checked(task: Task, solution: Solution) -> Solution:
     objective, theta = lax.stop_gradient((task.objective, task.chart.natural(jnp.asarray(task.start))))
     overrun = _overrun_sizes(objective, theta) > 0
     matters = lambda: jnp.any(overrun & _overrun_matters(objective, theta))
-    bad = lax.cond(lanes.any_lane(jnp.any(overrun)), matters, lambda: jnp.array(False))
-    return lanes.choose(bad, failed(solution, jnp.int32(Status.INVALID_DATA)), solution)
+    bad = lax.cond(batching.any_in_batch(jnp.any(overrun)), matters, lambda: jnp.array(False))
+    return batching.choose(bad, failed(solution, jnp.int32(Status.INVALID_DATA)), solution)
 
 
 def refuse_indices_past_end(objective: Objective, theta: Any, n: int) -> None:

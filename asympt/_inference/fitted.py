@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
+from .._compiling.no_derivative import refusing_derivatives
+from .._compiling.staging import is_eager, is_traced
 from .._covariance.base import Covariance
 from .._fitting.estimate import WaldEstimate
 from .._fitting.gmm import Gmm
 from .._fitting.method import Method, Newton, Outcome
 from .._fitting.result import Fit, finish
-from .._numerics import lanes
 from .._numerics.linalg import diagonal, positive_inverse, sandwich, with_identity
-from .._numerics.no_derivative import refusing_derivatives
-from .._numerics.staging import is_eager, is_traced
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve, sums_at
@@ -52,7 +52,7 @@ def require_fit(fit: Any, what: str) -> None:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Subject:
+class Fitted:
     """`maybe_on_bound` and `maybe_irregular` are static, and keep rare cases out of the compiled code."""
 
     task: Task
@@ -96,7 +96,7 @@ class Subject:
                 f"{what} compares values of a criterion, and estimating equations have none. Use {instead}."
             )
 
-    def at_optimum(self) -> "Subject":
+    def at_optimum(self) -> "Fitted":
         """The criterion's drop is measured from its optimum, which a k-step estimate, say, only approximates."""
         method = self.method
         if isinstance(method.search if isinstance(method, Gmm) and method.steps != "continuous" else method, Newton):
@@ -116,28 +116,28 @@ class Subject:
 
 
 # Unpacking a fit and handing its rows to the device take as long as a small test, so they are done once for each.
-_SUBJECTS: weakref.WeakKeyDictionary[Any, tuple[Any, Subject]] = weakref.WeakKeyDictionary()
+_FITTED: weakref.WeakKeyDictionary[Any, tuple[Any, Fitted]] = weakref.WeakKeyDictionary()
 
 
-def as_subject(fit: Fit, what: str) -> Subject:
+def as_fitted(fit: Fit, what: str) -> Fitted:
     eager = is_eager()
-    numbers, subject = _SUBJECTS.get(fit.kept, (None, None)) if eager and isinstance(fit, Fit) else (None, None)
-    if subject is None or numbers is not fit.numbers:
+    numbers, fitted = _FITTED.get(fit.kept, (None, None)) if eager and isinstance(fit, Fit) else (None, None)
+    if fitted is None or numbers is not fit.numbers:
         require_fit(fit, what)
         if not eager:
             return _unpack(fit)
-        subject = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, _unpack(fit))
-        _SUBJECTS[fit.kept] = fit.numbers, subject
-    return subject
+        fitted = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, _unpack(fit))
+        _FITTED[fit.kept] = fit.numbers, fitted
+    return fitted
 
 
-def _unpack(fit: Fit) -> Subject:
-    task, method = fit.setting.task, fit.method
+def _unpack(fit: Fit) -> Fitted:
+    task, method = fit.inputs.task, fit.method
     code = int(np.asarray(fit.code)) if isinstance(method, Newton) and not is_traced(fit.code) else None
     maybe_on_bound = bool(task.chart.bounded.any()) and code in (None, Status.BOUNDARY)
     maybe_irregular = task.objective.program.is_likelihood and code in (None, Status.NOT_REGULAR)
     numbers = fit.cov, fit.df, fit.code
-    return Subject(task, fit.solution, method, fit.covariance, *numbers, maybe_on_bound, maybe_irregular)
+    return Fitted(task, fit.solution, method, fit.covariance, *numbers, maybe_on_bound, maybe_irregular)
 
 
 _constant = refusing_derivatives(
@@ -145,9 +145,9 @@ _constant = refusing_derivatives(
 )
 
 
-def refuse_derivatives(subject: Subject, restriction: Restriction) -> None:
+def refuse_derivatives(fitted: Fitted, restriction: Restriction) -> None:
     """Raises under `grad`, where the searches would otherwise give a derivative of 0 or a partial one."""
-    jax.tree.map(_constant, (subject.solution.theta, restriction.target, restriction.function))
+    jax.tree.map(_constant, (fitted.solution.theta, restriction.target, restriction.function))
 
 
 def _box_variance(task: Task, u: Array, matrix: Array) -> Array:
@@ -158,9 +158,9 @@ def _box_variance(task: Task, u: Array, matrix: Array) -> Array:
     return back @ matrix @ back.T
 
 
-def working_metric(subject: Subject) -> Array:
+def working_metric(fitted: Fitted) -> Array:
     """A positive definite stand-in for the variance of the movable coordinates. It only guides searches."""
-    task, solution = subject.task, subject.solution
+    task, solution = fitted.task, fitted.solution
     matrix = solution.inverse_bread if task.objective.program.maximises else solution.sandwich
     matrix = _box_variance(task, solution.point, (matrix + matrix.T) / 2)
     known = (diagonal(matrix) > 0) & jnp.isfinite(diagonal(matrix)) & ~solution.at_bound
@@ -171,7 +171,7 @@ def working_metric(subject: Subject) -> Array:
     return jnp.where(jnp.outer(task.movable, task.movable), metric, 0.0)
 
 
-class Local(NamedTuple):
+class RestrictedStep(NamedTuple):
     """g at a point: the `shift` that one unrestricted step would give it, and its estimate's `variance`.
 
     `model_variance` is what that variance would be if the criterion were the true log-likelihood.
@@ -200,9 +200,9 @@ def _inverse_bread(bread: Array, meat: Array, slopes: Array, free: Array, scale:
     return (inverse[:size, :size] + to_score.T @ variance @ to_score) * scales, definite
 
 
-def local_at(subject: Subject, restriction: Restriction, u: Array, at_bound: Array, metric: Array) -> Local:
+def local_at(fitted: Fitted, restriction: Restriction, u: Array, at_bound: Array, metric: Array) -> RestrictedStep:
     """Coordinates `at_bound` stay where they are, unless the restriction involves them."""
-    task, covariance = subject.task, subject.covariance
+    task, covariance = fitted.task, fitted.covariance
     objective, chart, theta = task.objective, task.chart, task.chart.natural(u)
     sums, meat, slopes = sums_at(task, theta), objective.meat(theta), restriction.jacobian(theta)
     if objective.program.maximises:
@@ -216,42 +216,44 @@ def local_at(subject: Subject, restriction: Restriction, u: Array, at_bound: Arr
     inverse, value = to_natural(task, u, inverse), value_of(task, sums)
     here = interior_solution(task, u, value, inverse, sandwich(inverse, meat), jnp.int32(Status.OK))
     found = covariance.estimate(task, here)
-    matrix, step = found.matrix, (inverse if subject.sandwiched else found.matrix) @ sums.score
-    if subject.scaled:
+    matrix, step = found.matrix, (inverse if fitted.sandwiched else found.matrix) @ sums.score
+    if fitted.scaled:
         assert found.df is not None
         dispersion = -2 * value / found.df
-        matrix, step = matrix * found.df / subject.residual_count, step / dispersion
-    model_variance = jnp.where(definite, sandwich(slopes, subject.inverse_curvature(inverse)), np.nan)
-    return Local(slopes @ step, sandwich(slopes, matrix), model_variance, jnp.asarray(found.status, jnp.int32))
+        matrix, step = matrix * found.df / fitted.residual_count, step / dispersion
+    model_variance = jnp.where(definite, sandwich(slopes, fitted.inverse_curvature(inverse)), np.nan)
+    return RestrictedStep(slopes @ step, sandwich(slopes, matrix), model_variance, jnp.asarray(found.status, jnp.int32))
 
 
-def local_at_estimate(subject: Subject, restriction: Restriction, metric: Array, on_bounds: bool = True) -> Local:
+def local_at_estimate(
+    fitted: Fitted, restriction: Restriction, metric: Array, on_bounds: bool = True
+) -> RestrictedStep:
     """From the fit's own covariance. On a boundary, where the fit has none, one is computed if `on_bounds`."""
-    solution = subject.solution
+    solution = fitted.solution
     slopes = restriction.jacobian(solution.theta)
-    model_variance = sandwich(slopes, subject.inverse_curvature(solution.inverse_bread))
-    own = Local(jnp.zeros(restriction.count), sandwich(slopes, subject.cov), model_variance, subject.code)
-    if not (subject.maybe_on_bound and on_bounds):
+    model_variance = sandwich(slopes, fitted.inverse_curvature(solution.inverse_bread))
+    own = RestrictedStep(jnp.zeros(restriction.count), sandwich(slopes, fitted.cov), model_variance, fitted.code)
+    if not (fitted.maybe_on_bound and on_bounds):
         return own
-    on_bound = subject.code == Status.BOUNDARY.value
+    on_bound = fitted.code == Status.BOUNDARY.value
 
-    def released() -> Local:
-        return lanes.choose(on_bound, local_at(subject, restriction, solution.point, solution.at_bound, metric), own)
+    def released() -> RestrictedStep:
+        return batching.choose(on_bound, local_at(fitted, restriction, solution.point, solution.at_bound, metric), own)
 
-    return lax.cond(lanes.any_lane(on_bound), released, lambda: own)
+    return lax.cond(batching.any_in_batch(on_bound), released, lambda: own)
 
 
-def edge_count(subject: Subject, restriction: Restriction) -> Array:
+def edge_count(fitted: Fitted, restriction: Restriction) -> Array:
     """How many restrictions hold an end of the support, as θ is for Uniform(0, θ); NaN if that does not settle the law.
 
     The log-likelihood falls linearly from such an estimate, and each adds χ²₂ to the likelihood ratio, not χ²₁.
     """
-    if not subject.maybe_irregular:
-        return jnp.where(subject.code == Status.NOT_REGULAR.value, np.nan, 0.0)
-    task, solution = subject.task, subject.solution
+    if not fitted.maybe_irregular:
+        return jnp.where(fitted.code == Status.NOT_REGULAR.value, np.nan, 0.0)
+    task, solution = fitted.task, fitted.solution
 
     def count() -> Array:
-        if restriction.coordinates is None or subject.covariance.robust:
+        if restriction.coordinates is None or fitted.covariance.robust:
             return jnp.array(np.nan, float)
         rows = task.objective.scores(solution.theta) @ task.chart.jacobian(solution.point)
         weights = jnp.ones(len(rows)) if task.objective.weights is None else task.objective.weights
@@ -260,5 +262,5 @@ def edge_count(subject: Subject, restriction: Restriction) -> Array:
         held, total = jnp.sum(edges[restriction.coordinates]), jnp.sum(edges)
         return jnp.where((total > 0) & ((held == total) | (held == 0)), held.astype(float), np.nan)
 
-    irregular = subject.code == Status.NOT_REGULAR.value
-    return lax.cond(lanes.any_lane(irregular), lambda: jnp.where(irregular, count(), 0.0), lambda: jnp.zeros(()))
+    irregular = fitted.code == Status.NOT_REGULAR.value
+    return lax.cond(batching.any_in_batch(irregular), lambda: jnp.where(irregular, count(), 0.0), lambda: jnp.zeros(()))

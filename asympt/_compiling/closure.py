@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from .fingerprint import Cache
+from .cache import Cache
 from .record import Record
 from .staging import is_traced
 

@@ -19,22 +19,22 @@ T = TypeVar("T")
 
 
 @custom_vmap
-def _mean_over_lanes(x: Array) -> Array:
+def _batch_mean(x: Array) -> Array:
     return x
 
 
-@_mean_over_lanes.def_vmap
-def _mean_over_lanes_rule(axis_size: int, in_batched: list[bool], x: Array) -> tuple[Array, bool]:
-    return _mean_over_lanes(jnp.mean(x, axis=0) if in_batched[0] else x), False
+@_batch_mean.def_vmap
+def _batch_mean_rule(axis_size: int, in_batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return _batch_mean(jnp.mean(x, axis=0) if in_batched[0] else x), False
 
 
-def share_of_lanes(flag: Array) -> Array:
+def share_of_batch(flag: Array) -> Array:
     """The fraction of lanes in which `flag` holds. It is not batched, so `cond` on it really branches."""
-    return _mean_over_lanes(jnp.asarray(flag).astype(float))
+    return _batch_mean(jnp.asarray(flag).astype(float))
 
 
-def any_lane(flag: Array) -> Array:
-    return share_of_lanes(flag) > 0
+def any_in_batch(flag: Array) -> Array:
+    return share_of_batch(flag) > 0
 
 
 def choose(flag: Array, chosen: T, other: T) -> T:
@@ -92,15 +92,15 @@ def defer(unfinished: Array) -> None:
     current.deferred.append(unfinished)
 
 
-def escalate(settled: Array, result: T, long_program: Callable[[], T]) -> T:
-    """`result` where it is `settled`, and otherwise what `long_program` gives."""
+def escalate(settled: Array, result: T, fallback: Callable[[], T]) -> T:
+    """`result` where it is `settled`, and otherwise what `fallback` gives."""
     if attempting():
         defer(~settled)
         return result
-    return lax.cond(any_lane(~settled), lambda: choose(settled, result, long_program()), lambda: result)
+    return lax.cond(any_in_batch(~settled), lambda: choose(settled, result, fallback()), lambda: result)
 
 
-def map_lanes(fn: Callable[..., T], *args: Any) -> T:
+def map_batch(fn: Callable[..., T], *args: Any) -> T:
     """`vmap(fn)(*args)`, through which unfinished results still reach the enclosing `attempt`."""
     if not attempting():
         return jax.vmap(fn)(*args)

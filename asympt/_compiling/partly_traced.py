@@ -4,13 +4,13 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from .fingerprint import ByIdentity
+from .cache import ByIdentity
 
 T = TypeVar("T")
 
 
 @jax.tree_util.register_pytree_node_class
-class Kept(Generic[T]):
+class PartlyTraced(Generic[T]):
     """A pytree whose leaves are only those of `value` that were tracers when it was made."""
 
     def __init__(self, value: T) -> None:
@@ -26,13 +26,13 @@ class Kept(Generic[T]):
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kept, (self.value,)
+        return PartlyTraced, (self.value,)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
         return self._traced, self._rest
 
     @classmethod
-    def tree_unflatten(cls, rest: Any, traced: Any) -> "Kept[Any]":
+    def tree_unflatten(cls, rest: Any, traced: Any) -> "PartlyTraced[Any]":
         kept = object.__new__(cls)
         kept._traced, kept._rest = tuple(traced), rest
         return kept

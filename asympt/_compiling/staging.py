@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from . import lanes, tuning
-from .fingerprint import Cache
+from . import batching, tuning
+from .cache import Cache
 from .rewriting import for_device
 
 P = ParamSpec("P")
@@ -20,7 +20,7 @@ with jax.core.eval_context():
 
 # Threads repay their start only on arrays of about this many elements.
 _THREADED_FROM = 2**17
-_HASTY_BELOW = 2**13
+_QUICK_COMPILE_BELOW = 2**13
 _COMPILED: Cache[Callable[..., Any]] = Cache(256)
 
 
@@ -69,7 +69,7 @@ def _compile(fn: Callable[..., Any], arrays: list[Any], device: Any) -> Callable
         (constants, arrays),
         device,
         threaded=threaded,
-        hasty=max(np.size(a) for a in [0, *arrays, *constants]) < _HASTY_BELOW,
+        quick_compile=max(np.size(a) for a in [0, *arrays, *constants]) < _QUICK_COMPILE_BELOW,
     )
     return lambda arrays: treedef.unflatten(compiled(constants, arrays))
 
@@ -77,13 +77,13 @@ def _compile(fn: Callable[..., Any], arrays: list[Any], device: Any) -> Callable
 def staged(fn: Callable[P, T]) -> Callable[P, T]:
     """Compiles `fn`, with its array arguments traced and all others static, hence hashable.
 
-    An eager call is tuned for the device, and compiles the long programs of `lanes.escalate` only when
+    An eager call is tuned for the device, and compiles the long programs of `batching.escalate` only when
     the data need them. Under a transformation this is an ordinary `jit`.
     """
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        if lanes.attempting():
+        if batching.attempting():
             return fn(*args, **kwargs)
         leaves, treedef = jax.tree.flatten((args, kwargs))
         arrays = [leaf for leaf in leaves if _is_array(leaf)]
@@ -97,7 +97,7 @@ def staged(fn: Callable[P, T]) -> Callable[P, T]:
             compiled = _COMPILED.get((version, key))
             return (compiled or _COMPILED.put((version, key), _compile(body, arrays, device)))(arrays)
 
-        result, unfinished = run_as("short", lambda arrays: lanes.attempt(lambda: _call(fn, structure, arrays)))
+        result, unfinished = run_as("short", lambda arrays: batching.attempt(lambda: _call(fn, structure, arrays)))
         return run_as("long", functools.partial(_call, fn, structure)) if np.asarray(unfinished) else result
 
     return run

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._compiling.staging import is_traced
 from .layout import not_found, path_keys, path_name
-from .staging import is_traced
 
 # The column of grouped data that tells a group's own rows from its padding.
 MASK = "mask"
@@ -264,7 +264,7 @@ class Table:
     def column(self, key: Any) -> Column:
         return self.columns[self.position(key)]
 
-    def beside(self, source: Any, name: str) -> Column:
+    def aligned(self, source: Any, name: str) -> Column:
         """A column given by its name, or by values that must line up with the rows."""
         column = self.column(source) if isinstance(source, str) else make_column(source, name)
         if isinstance(source, str) and len(column.shape) == 2 and MASK in self.tree:

@@ -15,7 +15,7 @@ from .objective import Objective
 from .solution import Task
 
 
-class Local(NamedTuple):
+class Expansion(NamedTuple):
     """The function at a point. Its rounding error is a small multiple of ε·`magnitude`.
 
     `gradient` is in the box's coordinates, and `curvature`, minus the Hessian, along the directions.
@@ -27,7 +27,7 @@ class Local(NamedTuple):
     curvature: Array
 
 
-class Landscape(NamedTuple):
+class MeritFunction(NamedTuple):
     """For equations the function is −½‖`whitener`·Σψ‖²."""
 
     task: Task
@@ -57,7 +57,7 @@ class Landscape(NamedTuple):
 
         return self.task.objective.in_chunks(of_part, len(u) ** 2)
 
-    def examine(self, u: Array, directions: Array, *, gauss_newton: bool, near_top: Array | None = None) -> Local:
+    def examine(self, u: Array, directions: Array, *, gauss_newton: bool, near_top: Array | None = None) -> Expansion:
         """With `gauss_newton`, sums of squares have that curvature, but moments their own where `near_top` holds."""
         objective, natural = self.task.objective, self.task.chart.natural
         if self.whitener is not None:
@@ -69,23 +69,23 @@ class Landscape(NamedTuple):
             curvature = along.T @ along
             if near_top is not None and objective.program.form == "moments" and not objective.program.switches:
                 curvature += jnp.where(near_top, self._bend_of_moments(u, directions, residual @ self.whitener), 0.0)
-            return Local(-0.5 * size**2, size * (size + noise), -residual @ plain, curvature)
+            return Expansion(-0.5 * size**2, size * (size + noise), -residual @ plain, curvature)
 
-        def exact(part: Objective) -> Local:
+        def exact(part: Objective) -> Expansion:
             def total(u: Array) -> tuple[Array, tuple[Array, Array]]:
                 terms = weigh(part.terms(natural(u)), part.weights)
                 return jnp.sum(terms), (jnp.sum(terms), jnp.sum(jnp.abs(terms)))
 
             gradient, bend, (value, magnitude) = jax.linearize(jax.grad(total, has_aux=True), u, has_aux=True)
             curvature = -jax.vmap(bend, 1)(directions) @ directions
-            return Local(value, magnitude, gradient, (curvature + curvature.T) / 2)
+            return Expansion(value, magnitude, gradient, (curvature + curvature.T) / 2)
 
-        def squares(part: Objective) -> Local:
+        def squares(part: Objective) -> Expansion:
             root = None if part.weights is None else jnp.sqrt(part.weights)
             residual, slope = jax.linearize(lambda u: weigh(part.outputs(natural(u)), root).ravel(), u)
             along, (gradient,) = jax.vmap(slope, 1)(directions), jax.linear_transpose(slope, u)(-residual)
             half = 0.5 * residual @ residual
-            return Local(-half, half, gradient, along @ along.T)
+            return Expansion(-half, half, gradient, along @ along.T)
 
         local = objective.in_chunks(squares if gauss_newton and objective.program.form == "residual" else exact, len(u))
         if objective.program.is_likelihood:
@@ -93,11 +93,11 @@ class Landscape(NamedTuple):
         return local
 
 
-def landscape_at(task: Task, u: Array) -> Landscape:
+def merit_at(task: Task, u: Array) -> MeritFunction:
     """The landscape, with a system of equations scaled so that near `u` none outweighs the others."""
     if task.objective.program.maximises or task.whitener is not None:
-        return Landscape(task, task.whitener)
-    _, slopes, spread = Landscape(task, None).equations(u, jnp.eye(len(u)))
+        return MeritFunction(task, task.whitener)
+    _, slopes, spread = MeritFunction(task, None).equations(u, jnp.eye(len(u)))
 
     def reciprocal(x: Array, otherwise: Array | float) -> Array:
         return jnp.where((x > 0) & jnp.isfinite(x), 1 / x, otherwise)
@@ -107,4 +107,4 @@ def landscape_at(task: Task, u: Array) -> Landscape:
     by_spread = reciprocal(jnp.where(jnp.sqrt(spread) > floor, jnp.sqrt(spread), 0.0), 0.0)
     units = reciprocal(jnp.linalg.norm(by_spread[:, None] * slopes, axis=0), 0.0)
     scale = jnp.where(by_spread > 0, by_spread, reciprocal(jnp.linalg.norm(slopes * units[None, :], axis=1), 1.0))
-    return Landscape(task, jnp.diag(jnp.where(task.movable, scale, 0.0)))
+    return MeritFunction(task, jnp.diag(jnp.where(task.movable, scale, 0.0)))

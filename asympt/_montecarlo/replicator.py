@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.cache import Cache, fingerprint
 from .._derivatives.mistakes import TRACING_ERRORS
-from .._numerics.fingerprint import Cache, fingerprint
 from .._solving.status import Status
 from .engine import Engine
 from .generator import Generator, unpacked
@@ -45,7 +45,7 @@ def _explained(what: str, cell: Cell, remedy: str) -> Iterator[None]:
         raise
 
 
-class Program:
+class Replicator:
     """The generator and the JAX estimators at the static values of `cell`.
 
     The engine's shared arrays are a cell's stream roots and then its traced values.
@@ -90,18 +90,18 @@ class Program:
         self.engine = Engine(replicate, [np.zeros((2, 2), np.uint32), *values]) if estimators else None
 
 
-_PROGRAMS: Cache[Program] = Cache(32)
+_REPLICATORS: Cache[Replicator] = Cache(32)
 # A grid may have more programs than the first cache holds.
-_GRIDS: Cache[dict[Hashable, Program]] = Cache(4)
+_GRIDS: Cache[dict[Hashable, Replicator]] = Cache(4)
 
 
 def _traced_types(cell: Cell) -> Hashable:
     return tuple((name, value.shape, value.dtype) for name, value in cell.traced.items())
 
 
-def programs_for(
+def replicators_for(
     generate: Callable[..., Any], estimators: Mapping[str, Callable[..., Any]], level: float, cells: Sequence[Cell]
-) -> list[Program]:
+) -> list[Replicator]:
     """The program of each cell, traced only if no earlier study had the same one."""
     # Labels will not tell static values apart, since two functions may have one name.
     values = {id(value): value for cell in cells for value in cell.static.values()}
@@ -110,14 +110,16 @@ def programs_for(
     examples: dict[Hashable, Cell] = dict(zip(kinds, cells, strict=True))
     functions = generate, dict(estimators)
 
-    def fetch(cell: Cell) -> Program:
+    def fetch(cell: Cell) -> Replicator:
         key = level, _traced_types(cell)
-        return _PROGRAMS.fetch((functions, cell.static), key, lambda: Program(*functions, level, cell), lambda _: True)
+        return _REPLICATORS.fetch(
+            (functions, cell.static), key, lambda: Replicator(*functions, level, cell), lambda _: True
+        )
 
-    programs = _GRIDS.fetch(
+    replicators = _GRIDS.fetch(
         (functions, [cell.static for cell in examples.values()]),
         (level, *examples),
         lambda: {kind: fetch(cell) for kind, cell in examples.items()},
         lambda _: True,
     )
-    return [programs[kind] for kind in kinds]
+    return [replicators[kind] for kind in kinds]

@@ -6,10 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._covariance.cluster import label_codes
-from .._numerics.data import MASK, Column, Data, Table, as_table
-from .._numerics.staging import is_traced
-from .._solving.program import Program
+from .._compiling.staging import is_traced
+from .data import MASK, Column, Data, as_table
+from .labels import label_codes
 
 # Padding may multiply the rows by this much, or bring them to `_ALWAYS_ALLOWED`.
 _MAX_GROWTH = 20
@@ -46,7 +45,7 @@ class _GroupedColumn(Column):
 
 
 @dataclass(frozen=True, eq=False)
-class _Mask(Column):
+class Mask(Column):
     padded: bool = True
 
 
@@ -77,7 +76,7 @@ class Grouped(Data):
             raise TypeError("`Grouped` needs a data frame, a dict of columns or an ap.Data.")
         if MASK in table.tree:
             raise ValueError(f"`Grouped` adds a column {MASK!r}, but the data have one already. Rename it.")
-        ids = table.beside(by, "group ids").cells(labels=True)
+        ids = table.aligned(by, "group ids").cells(labels=True)
         codes = label_codes(ids)
         order: Any
         sizes: Any
@@ -109,14 +108,4 @@ class Grouped(Data):
             key: _GroupedColumn(c.name, None, (*shape, *c.shape[1:]), c.parts, c, index, valid)
             for key, c in table.tree.items()
         }
-        self.columns[MASK] = _Mask(MASK, mask, tuple(shape), padded=shape[0] * shape[1] != table.n)
-
-
-def require_mask_read(program: Program, table: Table) -> None:
-    read = [position for position, _ in program.trace.reads]
-    for position, column in enumerate(table.columns):
-        if isinstance(column, _Mask) and column.padded and position not in read:
-            raise ValueError(
-                f"The groups differ in size, but the {program.role} does not read row[{MASK!r}], so it would count "
-                f"the padding as data. Sum a group's terms as jnp.sum(jnp.where(row[{MASK!r}], terms, 0))."
-            )
+        self.columns[MASK] = Mask(MASK, mask, tuple(shape), padded=shape[0] * shape[1] != table.n)

@@ -18,7 +18,7 @@ def _accepted(name: str, value: Any) -> bool:
     return True
 
 
-def _cpu_options(threaded: bool, hasty: bool) -> dict[str, Any]:
+def _cpu_options(threaded: bool, quick_compile: bool) -> dict[str, Any]:
     wanted: dict[str, Any] = {
         "xla_cpu_prefer_vector_width": 512,
         # The kernel library beats XLA at matrix products, and at nothing else.
@@ -26,7 +26,7 @@ def _cpu_options(threaded: bool, hasty: bool) -> dict[str, Any]:
         # Without tree reductions, a sum over rows runs in the loop that computes its terms.
         "xla_disable_hlo_passes": "tree_reduction_rewriter" + ("" if threaded else ",cpu-parallel-task-assigner"),
     }
-    if hasty:
+    if quick_compile:
         wanted |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
     if not threaded:
         wanted["xla_cpu_multi_thread_eigen"] = False
@@ -39,24 +39,17 @@ def default_device() -> Any:
 
 
 def compile_tuned(
-    fn: Callable[..., Any], args: Sequence[Any], device: Any, *, threaded: bool, hasty: bool = False
+    fn: Callable[..., Any], args: Sequence[Any], device: Any, *, threaded: bool, quick_compile: bool = False
 ) -> Any:
     """Compiles `fn` for `device`.
 
-    With `threaded` false it keeps to the calling thread's core. `hasty` is for code that will take longer to
+    With `threaded` false it keeps to the calling thread's core. `quick_compile` is for code that will take longer to
     compile than to run.
     """
     with jax.default_device(device):
         lowered = jax.jit(fn).lower(*args)
-        options = _cpu_options(threaded, hasty) if device.platform == "cpu" else {}
+        options = _cpu_options(threaded, quick_compile) if device.platform == "cpu" else {}
         # jaxlib 0.10 computes the arctangent wrongly in 512-bit vectors.
         if options and "atan" in lowered.as_text():
             options.pop("xla_cpu_prefer_vector_width", None)
         return lowered.compile(options)
-
-
-def bind(eqn: Any, *args: Any) -> list[Any]:
-    """Applies the operation of one equation to new arguments."""
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return list(result) if eqn.primitive.multiple_results else [result]

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.staging import is_traced
 from .domains import Domain, Interval, Shaped, real
 from .layout import Layout, not_found, path_name
-from .staging import is_traced
 
 
 @dataclass(frozen=True)

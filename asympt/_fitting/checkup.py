@@ -9,21 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._derivatives.blame import first_fault
+from .._checks.integrals import integration_errors
+from .._compiling.precision import EPS
+from .._compiling.staging import is_eager, staged
+from .._derivatives.non_finite import first_fault
+from .._inputs.data import as_table, list_rows
+from .._inputs.layout import ravel
 from .._laws.columns import numeric_columns
 from .._laws.density import is_integrable
 from .._laws.model import Model
-from .._numerics.data import as_table, list_rows
-from .._numerics.layout import ravel
 from .._numerics.linalg import irregular
-from .._numerics.precision import EPS
-from .._numerics.staging import is_eager, staged
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Task
 from .._solving.solve import sums_at
-from .audits import integration_errors
-from .setting import Setting, make_objective, make_setting
+from .inputs import FitInputs, make_objective, read_inputs
 
 # Steps for finite differences, relative to a parameter's size or to 1. Their range covers any units.
 _STEPS = 10.0 ** np.arange(-15, 3)
@@ -82,19 +82,19 @@ _bread = staged(lambda task, theta: sums_at(task, theta).bread)
 _integration_errors = staged(integration_errors)
 
 
-def _names(setting: Setting, coordinates: Iterable[int]) -> str:
-    positions = dict.fromkeys(p for c in coordinates for p in setting.task.chart.natural_positions(int(c)))
-    return ", ".join([setting.labels[p] for p in positions][:8]) + ", …" * (len(positions) > 8)
+def _names(inputs: FitInputs, coordinates: Iterable[int]) -> str:
+    positions = dict.fromkeys(p for c in coordinates for p in inputs.task.chart.natural_positions(int(c)))
+    return ", ".join([inputs.labels[p] for p in positions][:8]) + ", …" * (len(positions) > 8)
 
 
-def _values(setting: Setting, theta: Any, outputs: np.ndarray, scores: np.ndarray) -> Finding:
-    objective = setting.task.objective
-    program, role = objective.program, setting.problem.role
+def _values(inputs: FitInputs, theta: Any, outputs: np.ndarray, scores: np.ndarray) -> Finding:
+    objective = inputs.task.objective
+    program, role = objective.program, inputs.problem.role
     if (bad := ~np.isfinite(outputs).all(1)).any():
         row = int(np.argmax(bad))
-        inputs = [np.asarray(column if program.whole_sample else column[row]) for column in objective.columns]
-        inputs += [np.ones(setting.table.n)] * (len(program.trace.reads) - len(inputs))
-        cause = first_fault(program.trace.jaxpr, [theta, *program.trace.constants, *inputs])
+        cells = [np.asarray(column if program.whole_sample else column[row]) for column in objective.columns]
+        cells += [np.ones(inputs.table.n)] * (len(program.trace.reads) - len(cells))
+        cause = first_fault(program.trace.jaxpr, [theta, *program.trace.constants, *cells])
         likely = f" The likely cause is {cause}." if cause else ""
         return Finding(
             "values", False, f"The {role} is {outputs[row][~np.isfinite(outputs[row])][0]} in {list_rows(bad)}.{likely}"
@@ -141,8 +141,8 @@ def _wrong_derivatives(
     return first, second
 
 
-def _derivatives(setting: Setting, outputs: np.ndarray, scores: np.ndarray) -> Finding:
-    task, u = setting.task, np.asarray(setting.task.start)
+def _derivatives(inputs: FitInputs, outputs: np.ndarray, scores: np.ndarray) -> Finding:
+    task, u = inputs.task, np.asarray(inputs.task.start)
     if task.objective.program.switches:
         return Finding(
             "derivatives", None, "The function has kinks or jumps. A fit allows for them; differences cannot."
@@ -162,12 +162,12 @@ def _derivatives(setting: Setting, outputs: np.ndarray, scores: np.ndarray) -> F
         if nearby
         else "Nearby they agree: look for a `where`, `abs` or `maximum` that switches exactly at this point."
     )
-    wrong = _names(setting, first or second)
+    wrong = _names(inputs, first or second)
     return Finding("derivatives", False, f"The {order} derivatives in {wrong} differ from finite differences. {advice}")
 
 
-def _identification(setting: Setting, theta: Any, scores: np.ndarray) -> Finding:
-    task = setting.task
+def _identification(inputs: FitInputs, theta: Any, scores: np.ndarray) -> Finding:
+    task = inputs.task
     # Away from the optimum, a curved ridge has a regular Hessian, but its scores are still collinear.
     by_scores = task.objective.program.maximises and len(scores) > task.chart.size and scores.any()
     matrix = (scores if by_scores else np.asarray(_bread(task, theta))) @ np.asarray(task.chart.jacobian(task.start))
@@ -180,7 +180,7 @@ def _identification(setting: Setting, theta: Any, scores: np.ndarray) -> Finding
     flat = directions[sizes < 1e-10]
     if not len(flat):
         return Finding("identification", True, "Every direction of the parameters has an effect.")
-    names = _names(setting, np.flatnonzero(np.linalg.norm(flat, axis=0) > 1e-4))
+    names = _names(inputs, np.flatnonzero(np.linalg.norm(flat, axis=0) > 1e-4))
     return Finding(
         "identification",
         False,
@@ -189,19 +189,19 @@ def _identification(setting: Setting, theta: Any, scores: np.ndarray) -> Finding
     )
 
 
-def _design(model: Model, setting: Setting, size: int) -> Any:
+def _design(model: Model, inputs: FitInputs, size: int) -> Any:
     """`size` rows of covariates, cycling through a few that are spread over the data."""
     if model.response is None:
         return None
-    chosen = np.linspace(0, setting.table.n - 1, min(_DESIGN_ROWS, setting.table.n)).astype(int)
-    return jax.tree.map(lambda c: np.asarray(c)[np.resize(chosen, size)], numeric_columns(setting.table.tree))
+    chosen = np.linspace(0, inputs.table.n - 1, min(_DESIGN_ROWS, inputs.table.n)).astype(int)
+    return jax.tree.map(lambda c: np.asarray(c)[np.resize(chosen, size)], numeric_columns(inputs.table.tree))
 
 
-def _mass(model: Model, setting: Setting, theta: Any) -> Finding:
+def _mass(model: Model, inputs: FitInputs, theta: Any) -> Finding:
     if not is_integrable(model):
         return Finding("mass", None, "The model has no `support` of a single response.")
     try:
-        model.at(theta, _design(model, setting, _DESIGN_ROWS)).expect(_one)
+        model.at(theta, _design(model, inputs, _DESIGN_ROWS)).expect(_one)
     except ValueError as error:
         return Finding("mass", False, str(error))
     return Finding("mass", True, "The density integrates to 1.")
@@ -211,13 +211,13 @@ def _one(row: Any) -> float:
     return 1.0
 
 
-def _sampler(model: Model, setting: Setting, theta: Any, invertible: bool) -> Finding:
+def _sampler(model: Model, inputs: FitInputs, theta: Any, invertible: bool) -> Finding:
     import scipy.stats
 
     if model.sample is None:
         return Finding("sampler", None, "The model has no `sample`.")
-    design, (key, other) = _design(model, setting, _DRAWS // 4), jax.random.split(jax.random.key(0))
-    size, layout = _DRAWS if design is None else design, setting.task.objective.program.layout
+    design, (key, other) = _design(model, inputs, _DRAWS // 4), jax.random.split(jax.random.key(0))
+    size, layout = _DRAWS if design is None else design, inputs.task.objective.program.layout
     drawn = model.simulate(key, theta, size)
     table = as_table(drawn)
     rows = _rows(make_objective(model, layout, table), ravel(theta)[0])
@@ -231,7 +231,7 @@ def _sampler(model: Model, setting: Setting, theta: Any, invertible: bool) -> Fi
         ]
         # Within a row of the design, the two samples are exchangeable, and so is the order of their pooled ranks.
         if design is not None:
-            period = min(_DESIGN_ROWS, setting.table.n)
+            period = min(_DESIGN_ROWS, inputs.table.n)
             stacked = np.concatenate([y[: len(y) // period * period].reshape(-1, period) for y in pair])
             pair = [ranks.ravel() for ranks in np.split(scipy.stats.rankdata(stacked, axis=0), 2)]
         test = scipy.stats.ks_2samp(*pair, method="asymp")
@@ -239,10 +239,10 @@ def _sampler(model: Model, setting: Setting, theta: Any, invertible: bool) -> Fi
             gap = f"{test.statistic:.2g}"
             return Finding("sampler", False, f"Its distribution function differs from the density's by up to {gap}.")
         return Finding("sampler", True, f"{table.n:,} draws have the density's distribution.")
-    scores = scores @ np.asarray(setting.task.chart.jacobian(setting.task.start))
+    scores = scores @ np.asarray(inputs.task.chart.jacobian(inputs.task.start))
     biased = np.abs(scores.mean(0)) > _Z * scores.std(0) / np.sqrt(table.n)
     if biased.any():
-        names = _names(setting, np.flatnonzero(biased))
+        names = _names(inputs, np.flatnonzero(biased))
         return Finding(
             "sampler", False, f"On its draws the score in {names} does not have mean 0, as the density's has."
         )
@@ -250,24 +250,24 @@ def _sampler(model: Model, setting: Setting, theta: Any, invertible: bool) -> Fi
 
 
 def _findings(problem: Problem, data: Any, theta: Any) -> Iterator[Finding]:
-    setting = make_setting(problem, data, theta, None, None)
-    objective = setting.task.objective
-    flat: Any = np.asarray(setting.task.chart.natural(setting.task.start))
+    inputs = read_inputs(problem, data, theta, None, None)
+    objective = inputs.task.objective
+    flat: Any = np.asarray(inputs.task.chart.natural(inputs.task.start))
     theta = objective.program.layout.unravel(flat)
-    count = setting.term_count
+    count = inputs.term_count
     outputs, scores = (np.asarray(part)[:count] for part in _rows(objective, flat))
-    yield (values := _values(setting, flat, outputs, scores))
+    yield (values := _values(inputs, flat, outputs, scores))
     if values.passed:
-        yield _derivatives(setting, outputs, scores)
-        yield _identification(setting, flat, scores)
+        yield _derivatives(inputs, outputs, scores)
+        yield _identification(inputs, flat, scores)
     else:
         yield from (Finding(name, None, "It needs finite values.") for name in ("derivatives", "identification"))
     if (errors := _integration_errors(objective, flat)) is not None:
         gap = float(np.max(np.abs(errors[0])))
         yield Finding("integrals", gap < 0.01 + 1e-6 * count, f"Shifting the nodes changes the total by {gap:.2g}.")
     if isinstance(problem, Model):
-        yield (mass := _mass(problem, setting, theta))
-        yield _sampler(problem, setting, theta, bool(mass.passed))
+        yield (mass := _mass(problem, inputs, theta))
+        yield _sampler(problem, inputs, theta, bool(mass.passed))
 
 
 def check(problem: Problem, data: Any, theta: Any) -> Checkup:

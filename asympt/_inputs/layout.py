@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .staging import is_traced
+from .._compiling.staging import is_traced
 
 
 def path_keys(path: Iterable[Any]) -> tuple[Any, ...]:

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .record import Record
-from .staging import is_traced
+from .._compiling.record import Record
+from .._compiling.staging import is_traced
 
 
 class Domain(Record):

@@ -13,12 +13,12 @@ import numpy as np
 from .._fitting.estimate import Estimate
 from .._fitting.fit import fit
 from .._functions.tails import critical_value
+from .._inputs.layout import ravel
 from .._laws.base import Law
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
 from .._montecarlo.study import Study
-from .._numerics.layout import ravel
-from .._numerics.report import Report
+from .._reporting.report import Report
 from .._solving.problems import Problem
 from ._bias import mle_bias
 from ._efficiency import own_law

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
-from .._numerics.tuning import bind
+from .._jaxprs.interpreter import bind
 
 _CAUSES = {
     "log": "the log of a number that is not positive",

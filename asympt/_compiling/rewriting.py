@@ -9,9 +9,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import mlir
 
+from .._jaxprs.interpreter import bind
 from . import elementary
-from .fingerprint import ByIdentity
-from .tuning import bind
+from .cache import ByIdentity
 
 # Below this many elements a substitution costs more in compilation than it saves.
 _WORTH_SUBSTITUTING = 1024

@@ -1,0 +1,1 @@
+"""Data, parameters and their constraints, as users hold them."""

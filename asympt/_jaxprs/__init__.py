@@ -1,0 +1,1 @@
+"""Reading and rewriting JAX's traces, with all that depends on the version of JAX."""

@@ -1,0 +1,38 @@
+"""The parts of JAX's calls and loops, whose layout differs between its versions."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from jax.extend.core import JaxprEqn
+
+from .interpreter import AnyJaxpr
+
+T = TypeVar("T")
+
+_PLAIN_CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint"})
+
+
+def plain_call(eqn: JaxprEqn) -> AnyJaxpr | None:
+    """The body of an equation that only calls it, with no derivative rule, loop or branch."""
+    if eqn.primitive.name not in _PLAIN_CALLS:
+        return None
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """A scan's operands as its constants, its first carry and the arrays that it steps through."""
+    if "ft_in" in eqn.params:
+        constants, carry, _ = (len(list(part)) for part in eqn.params["ft_in"].update(range(len(operands))).unpack())
+    else:
+        constants, carry = eqn.params["num_consts"], eqn.params["num_carry"]
+    return (
+        list(operands[:constants]),
+        list(operands[constants : constants + carry]),
+        list(operands[constants + carry :]),
+    )
+
+
+def scan_results(eqn: JaxprEqn, results: Sequence[T]) -> tuple[list[T], list[T]]:
+    """The results of a scan, or of its body, as the carry and what is stacked."""
+    count = len(scan_operands(eqn, eqn.invars)[1])
+    return list(results[:count]), list(results[count:])

@@ -1,0 +1,65 @@
+"""The package's one interpreter of jaxprs. What it does with each equation is given to it as a rule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+T = TypeVar("T")
+
+# Before jax 0.12 a jaxpr with its constants is a class of its own.
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
+# From an equation and the values of its operands to the values of its results.
+Rule: TypeAlias = Callable[[JaxprEqn, list[T]], Sequence[T]]
+
+
+def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
+    """Applies the operation of one equation to new arguments."""
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def opened(jaxpr: AnyJaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[return-value]
+
+
+def interpret(
+    jaxpr: AnyJaxpr, args: Sequence[T], rule: Rule[T], constant: Callable[[Any, Any], T] = lambda value, aval: value
+) -> list[T]:
+    """Runs `jaxpr` on values of any kind: arrays, nodes of a graph, or facts about arrays.
+
+    `constant(value, aval)` turns a literal, or a constant that the jaxpr carries, into such a value. The constants
+    of a jaxpr that does not carry them come first in `args`.
+    """
+    body = opened(jaxpr)
+    carried = [constant(c, var.aval) for c, var in zip(getattr(jaxpr, "consts", ()), body.constvars, strict=False)]
+    values = dict(zip([*body.constvars, *body.invars], [*carried, *args], strict=True))
+
+    def read(var: Any) -> T:
+        return constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
+
+    for eqn in body.eqns:
+        values.update(zip(eqn.outvars, rule(eqn, [read(var) for var in eqn.invars]), strict=True))
+    return [read(var) for var in body.outvars]
+
+
+def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, with those inside calls, loops and branches."""
+    for eqn in opened(jaxpr).eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def rewrite(value: T, change: Callable[[JaxprEqn], JaxprEqn]) -> T:
+    """A jaxpr with `change` applied to each equation, innermost first. The types of results must stay the same."""
+    found: Any = value
+    if isinstance(found, Jaxpr):
+        inner = [eqn.replace(params={key: rewrite(p, change) for key, p in eqn.params.items()}) for eqn in found.eqns]
+        found = found.replace(eqns=[change(eqn) for eqn in inner])
+    elif isinstance(found, ClosedJaxpr):
+        found = found.replace(jaxpr=rewrite(found.jaxpr, change))
+    elif type(found) is tuple:
+        found = tuple(rewrite(item, change) for item in found)
+    return found  # type: ignore[no-any-return]
