@@ -15,6 +15,7 @@ class Status(enum.IntEnum):
     NOT_REGULAR = 2
     BAD_VARIANCE = 3
     NO_EXPECTATION = 4
+    TIES = 5
     INVALID_DATA = 10
     INVALID_START = 11
     NOT_CONVERGED = 12
@@ -41,6 +42,8 @@ _MESSAGES = {
     Status.BAD_VARIANCE: "The variance estimate is negative or undefined. Try another `cov`, or more clusters.",
     Status.NO_EXPECTATION: "The expected information could not be computed. Check that the density integrates "
     "to one over `support`, or use cov='observed'.",
+    Status.TIES: "The data have ties at a kink of the function, as counts have at a median, so the density that the "
+    "errors need does not exist. Use a bootstrap of the estimate, or a model for discrete data.",
     Status.INVALID_DATA: "The data or the weights have NaN, infinite or otherwise invalid values, such as an "
     "index past the end of an array.",
     Status.INVALID_START: "The start is outside its domain, or the function is not finite there. Change `init`.",
