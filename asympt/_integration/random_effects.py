@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from .._compiling import batching
 from .._compiling.staging import is_eager
+from .._jaxprs.markers import held_constant
 from .._numerics.linalg import matmul, positive_inverse
 
 _DEFAULT_NODES = {1: 31, 2: 15, 3: 9, 4: 7}
@@ -122,10 +123,11 @@ def integrate(log_integrand: Callable[[Array], Any], scale: Any = 1.0, *, nodes:
         return value.reshape(()) - jnp.sum(z * z) / 2
 
     # The integral does not depend on where the nodes are, so no derivative goes through the search for the mode.
-    closed = jax.make_jaxpr(h)(np.zeros(size))
-    constants = lax.stop_gradient(closed.consts)
-    mode, inverse = _peak(lambda z: jax.core.eval_jaxpr(closed.jaxpr, constants, z)[0], size)
-    root = jnp.sqrt(inverse) if size == 1 else jnp.linalg.cholesky(inverse)
+    def placed() -> tuple[Array, Array]:
+        mode, inverse = _peak(h, size)
+        return mode, jnp.sqrt(inverse) if size == 1 else jnp.linalg.cholesky(inverse)
+
+    mode, root = held_constant(placed)
     points, log_weights = _rule(int(nodes), size)
 
     def by_rule(shifted: Any) -> Array:
