@@ -1,70 +1,84 @@
-"""Refuses data that index an array past its end, as codes that count from 1 do."""
+"""Refuses data that give a stray index, as codes that count from 1 and the code of a missing category do."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._compiling import batching
 from .._compiling.staging import is_eager, staged
-from .._derivatives.indexing import has_indexing, with_strays_shifted
+from .._derivatives.indexing import Stray, changed_by_strays, find_stray, has_indexing
 from .._inputs.data import list_rows
 from .._solving.objective import Objective
-from .._solving.solution import Solution, Task
-from .._solving.solve import failed
-from .._solving.status import Status
+from .points import nearby
+
+T = TypeVar("T")
 
 
-def _shifted(objective: Objective, theta: Array, shift: float, keep: Callable[[Array, Array], Array]) -> Array:
-    """`keep(output, size of the array that is overrun)`, for each row or for the whole sample."""
+def _for_rows(objective: Objective, thetas: Array, probe: Callable[..., T]) -> T:
+    """`probe` of the trace, with a first axis for the rows (or for the one whole sample) and a second for `thetas`."""
     trace = objective.program.trace
 
-    def of_row(inputs: Any) -> Array:
-        (output,), size = with_strays_shifted(trace.jaxpr, [theta, *trace.constants, *inputs[0], *inputs[1]], shift)
-        return keep(jnp.ravel(output), size)
+    def of_row(inputs: Any) -> T:
+        return jax.vmap(lambda theta: probe(trace.jaxpr, [theta, *trace.constants, *inputs[0]], inputs[1]))(thetas)
 
     if objective.program.whole_sample:
-        return of_row(objective.whole_inputs())[None]
-    return objective.rows_in_chunks(lambda part: part.map_rows(of_row), len(theta))
+        return jax.tree.map(lambda found: found[None], of_row(objective.whole_inputs()))  # type: ignore[no-any-return]
+    return objective.rows_in_chunks(lambda part: part.map_rows(of_row), thetas.shape[1])  # type: ignore
+
+
+def _present(objective: Objective, flags: Array) -> Array:
+    return flags if objective.weights is None else flags & (objective.weights != 0)
 
 
 @staged
-def _overrun_sizes(objective: Objective, theta: Array) -> Array:
-    """For each row that has any weight, the size of an array that it overruns, or 0."""
-    sizes = _shifted(objective, theta, 0.0, lambda _, size: size)
-    if objective.program.whole_sample or objective.weights is None:
-        return sizes
-    return jnp.where(objective.weights != 0, sizes, 0)
+def _strays(objective: Objective, thetas: Array) -> tuple[Array, Stray]:
+    """Which rows have a stray index at any of `thetas`, and the strays. This needs only the indices, so it is cheap."""
+    strays = _for_rows(objective, thetas, find_stray)
+    found = jnp.any(strays.length > 0, 1)
+    return found if objective.program.whole_sample else _present(objective, found), strays
 
 
 @staged
-def _overrun_matters(objective: Objective, theta: Array) -> Array:
-    """It does not in the branch of a `where` that is not taken, nor times 0."""
-    plain, moved = (_shifted(objective, theta, shift, lambda output, _: output) for shift in (0.0, 0.0371))
-    return jnp.any(~jnp.isclose(plain, moved, rtol=1e-11, atol=0.0, equal_nan=True), 1)
+def _affected(objective: Objective, thetas: Array) -> Array:
+    """Which terms a stray index affects, at or near any of `thetas`."""
+    chart = objective.program.chart
+    thetas = jnp.concatenate([thetas, jax.vmap(lambda theta: nearby(chart, chart.coordinates(theta)))(thetas)])
+    if objective.program.whole_sample:
+        return _present(objective, jnp.any(_for_rows(objective, thetas, changed_by_strays), (0, 1)))
+    return _present(objective, jnp.any(_for_rows(objective, thetas, lambda *a: jnp.any(changed_by_strays(*a))), 1))
 
 
-def with_indices_checked(task: Task, solution: Solution) -> Solution:
-    """Under a trace, where nothing can be raised, such data are invalid."""
-    if not has_indexing(task.objective.program.trace.jaxpr):
-        return solution
-    objective, theta = lax.stop_gradient((task.objective, task.chart.natural(jnp.asarray(task.start))))
-    overrun = _overrun_sizes(objective, theta) > 0
-    matters = lambda: jnp.any(overrun & _overrun_matters(objective, theta))
-    bad = lax.cond(batching.any_in_batch(jnp.any(overrun)), matters, lambda: jnp.array(False))
-    return batching.choose(bad, failed(solution, jnp.int32(Status.INVALID_DATA)), solution)
+def has_stray_index(objective: Objective, thetas: Array) -> Array | bool:
+    """Whether a stray index affects the result at any row of `thetas`. It is plain False if nothing is indexed."""
+    if not has_indexing(objective.program.trace.jaxpr):
+        return False
+    found, _ = _strays(objective, thetas)
+    return lax.cond(  # type: ignore[no-any-return]
+        batching.any_in_batch(jnp.any(found)),
+        lambda: jnp.any(found & _affected(objective, thetas)),
+        lambda: jnp.array(False),
+    )
+
+
+def refuse_stray_indices(objective: Objective, theta: Any, n: int) -> None:
+    """Raises, naming rows among the first `n`, if a stray index affects the result at a concrete `theta`."""
+    program, thetas = objective.program, np.asarray(theta)[None]
+    if not has_indexing(program.trace.jaxpr):
+        return
+    found, strays = jax.tree.map(np.asarray, _strays(objective, thetas))
+    if not found.any() or not (bad := found & np.asarray(_affected(objective, thetas))).any():
+        return
+    first = 0 if program.whole_sample else np.argmax(bad)
+    stray = Stray(strays.index[first, 0], strays.length[first, 0])
+    if program.whole_sample:
+        raise ValueError(f"{stray.explained(program.role)} This affects the terms in {list_rows(bad)}.")
+    raise ValueError(stray.explained(program.role, f", in {list_rows(bad[:n])}"))
 
 
 def refuse_indices_past_end(objective: Objective, theta: Any, n: int) -> None:
-    program = objective.program
-    if not is_eager() or not has_indexing(program.trace.jaxpr):
-        return
-    sizes = np.asarray(_overrun_sizes(objective, theta))[:n]
-    if sizes.any() and (bad := (sizes > 0) & np.asarray(_overrun_matters(objective, theta))[:n]).any():
-        where = "" if program.whole_sample else f", in {list_rows(bad)}"
-        raise ValueError(
-            f"The {program.role} reads past the end of an array of {sizes[bad][0]} numbers{where}. Indices and group "
-            "codes count from 0, and `init` needs an element for each."
-        )
+    if is_eager():
+        refuse_stray_indices(objective, theta, n)

@@ -1,0 +1,156 @@
+"""How JAX writes indexing into a trace: which operations take an index, its limits, and what the user asked for."""
+
+import dis
+import functools
+import os
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal
+
+from .interpreter import bind
+
+READS = frozenset({"gather", "dynamic_slice"})
+_SLICES = frozenset({"dynamic_slice", "dynamic_update_slice"})
+# What JAX does to an index between wrapping it round and using it.
+REARRANGEMENTS = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "concatenate", "stack", "transpose"})
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_MODES = ("clip", "fill", "drop")
+# Functions of JAX that let an index of their own making run out of range on purpose.
+_STRAY_BY_DESIGN = (
+    *("nonzero", "flatnonzero", "argwhere", "where", "compress", "extract", "place", "repeat", "delete", "insert"),
+    *("histogram", "unique", "setdiff1d", "setxor1d", "intersect1d", "union1d", "mask_indices", "tri"),
+)
+
+
+def is_indexing(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name not in READS | _SLICES and not name.startswith("scatter"):
+        return False
+    return not _call_site(eqn).function.startswith(_STRAY_BY_DESIGN)
+
+
+def index_positions(eqn: JaxprEqn) -> range:
+    """Which of the operands are indices."""
+    if eqn.primitive.name not in _SLICES:
+        return range(1, 2)
+    return range(len(eqn.invars) - len(eqn.invars[0].aval.shape), len(eqn.invars))
+
+
+def limits(eqn: JaxprEqn) -> tuple[np.ndarray, np.ndarray]:
+    """For each component of the index, the length of its axis and the last start at which the slice fits."""
+    name, shape = eqn.primitive.name, eqn.invars[0].aval.shape
+    if name in _SLICES:
+        axes = list(range(len(shape)))
+        window = eqn.params["slice_sizes"] if name in READS else eqn.invars[1].aval.shape
+    elif name == "gather":
+        axes, window = list(eqn.params["dimension_numbers"].start_index_map), eqn.params["slice_sizes"]
+    else:
+        numbers = eqn.params["dimension_numbers"]
+        axes = list(numbers.scatter_dims_to_operand_dims)
+        single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        lengths = (eqn.invars[2].aval.shape[axis] for axis in numbers.update_window_dims)
+        window = [1 if axis in single else next(lengths) for axis in range(len(shape))]
+    return np.array(shape, int)[axes], np.subtract(shape, window).astype(int)[axes]
+
+
+def joined_index(eqn: JaxprEqn, parts: Sequence[Any]) -> Array:
+    """The index operands as one array of wide integers, with the components on the last axis."""
+    wide = [jnp.asarray(part).astype(int) for part in parts]
+    return jnp.array(wide, int) if eqn.primitive.name in _SLICES else wide[0]
+
+
+def with_index(eqn: JaxprEqn, operands: Sequence[Any], index: Array) -> Array:
+    """The result for another joined index."""
+    changed, positions = list(operands), index_positions(eqn)
+    if eqn.primitive.name in _SLICES:
+        changed[positions.start :] = list(index)
+    else:
+        changed[positions.start] = index
+        eqn = eqn.replace(params=eqn.params | {"unique_indices": False, "indices_are_sorted": False})
+    return jnp.asarray(bind(eqn, *changed)[0])
+
+
+def spread_over_result(eqn: JaxprEqn, flags: Array) -> Array:
+    """From a flag for each index of a read to a flag for each element that it gives."""
+    shape = eqn.outvars[0].aval.shape
+    if eqn.primitive.name in _SLICES:
+        return jnp.broadcast_to(flags, shape)
+    offsets = eqn.params["dimension_numbers"].offset_dims
+    return lax.broadcast_in_dim(flags, shape, [axis for axis in range(len(shape)) if axis not in offsets])
+
+
+def handles_overrun(eqn: JaxprEqn) -> bool:
+    """Whether an index past the end does what the user asked for, or shows itself as NaN."""
+    name, mode = eqn.primitive.name, eqn.params.get("mode")
+    if mode == lax.GatherScatterMode.CLIP:
+        # `vmap` turns a dynamic slice into such an operation too, but one that keeps all of its axes.
+        numbers = eqn.params["dimension_numbers"]
+        if numbers.collapsed_slice_dims if name == "gather" else numbers.inserted_window_dims:
+            return True
+    if mode == lax.GatherScatterMode.FILL_OR_DROP and name == "gather":
+        dtype = eqn.outvars[0].aval.dtype
+        if jnp.issubdtype(dtype, jnp.integer):
+            default = np.iinfo(dtype).min or np.iinfo(dtype).max
+        else:
+            default = True if dtype == np.bool_ else None
+        if default is None or eqn.params["fill_value"] != default:
+            return True
+    return names_its_mode(eqn)
+
+
+def names_its_mode(eqn: JaxprEqn) -> bool:
+    """Whether the call spells out a mode. JAX traces `x.at[i].add(1, mode="drop")` just as it does without one."""
+    site = _call_site(eqn)
+    return site.code is not None and _has_mode_literal(site.code, site.offset)
+
+
+def is_negative_test(eqn: JaxprEqn) -> bool:
+    """Whether this is the `i < 0` with which JAX begins to wrap a negative index round."""
+    if eqn.primitive.name != "lt" or not isinstance(zero := eqn.invars[1], Literal):
+        return False
+    return bool(jnp.issubdtype(zero.aval.dtype, jnp.signedinteger) and np.all(zero.val == 0))
+
+
+def is_wrapping_choice(eqn: JaxprEqn) -> bool:
+    """Whether this can be JAX's choice between `i` and `i + n`. A user's own `jnp.where` cannot."""
+    if eqn.params.get("name") == "_where":
+        return _call_site(eqn).function in ("take", "_take")
+    return eqn.primitive.name == "select_n"
+
+
+class _Site(NamedTuple):
+    """The function of JAX that was called from outside it, and the place of that call."""
+
+    function: str
+    code: CodeType | None
+    offset: int
+
+
+def _call_site(eqn: JaxprEqn) -> _Site:
+    traceback, function = eqn.source_info.traceback, ""
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if not code.co_filename.startswith(_JAX_FOLDER):
+            return _Site(function, code, offset)
+        if f"{os.sep}numpy{os.sep}" in code.co_filename.removeprefix(_JAX_FOLDER):
+            function = code.co_name
+    return _Site(function, None, 0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_mode_literal(code: CodeType, offset: int) -> bool:
+    if not any(constant in _MODES for constant in code.co_consts if isinstance(constant, str)):
+        return False
+    first_line, last_line, first_column, last_column = list(code.co_positions())[offset // 2]
+    start, end = (first_line or 0, first_column or 0), (last_line or 0, last_column or 0)
+    return any(
+        step.opname == "LOAD_CONST" and step.argval in _MODES and start <= (place.lineno, place.col_offset or 0) <= end
+        for step in dis.get_instructions(code)
+        if (place := step.positions) and place.lineno
+    )
