@@ -1,5 +1,6 @@
 """The top-level names of the package."""
 
+from ._compiling.cache import clear_caches
 from ._covariance.cluster import Cluster
 from ._covariance.hac import HAC
 from ._fitting.batches import fit_batches
@@ -73,6 +74,7 @@ __all__ = [
     "bootstrap",
     "bootstrap_test",
     "check",
+    "clear_caches",
     "compare",
     "counts",
     "expected_information",

@@ -1,7 +1,8 @@
-"""Control flow for code that is written for one fit and may run as one lane of a `vmap`.
+"""Control flow for code that is written for one fit and may run as one member of a batch, under `vmap`.
 
-Most fits need only a short program. The long one, which diagnoses the rest, is slow to compile and to
-run, so a caller that can try again (an eager call, a study) leaves it out until some lane asks for it.
+Most fits need only the fast solver. The fallback solver, which diagnoses the rest, is slow to compile and to run. So a
+caller that can try again (an eager call, a study) first makes an *attempt* without it, and compiles it only if some fit
+comes back unfinished.
 """
 
 from collections.abc import Callable
@@ -29,7 +30,7 @@ def _batch_mean_rule(axis_size: int, in_batched: list[bool], x: Array) -> tuple[
 
 
 def share_of_batch(flag: Array) -> Array:
-    """The fraction of lanes in which `flag` holds. It is not batched, so `cond` on it really branches."""
+    """The fraction of the batch in which `flag` holds. It is not batched, so `cond` on it really branches."""
     return _batch_mean(jnp.asarray(flag).astype(float))
 
 
@@ -52,15 +53,15 @@ _ATTEMPT: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
 
 
 def _current_attempt() -> _Attempt | None:
-    # A flag cannot leave an inner jit, vmap or loop, so there the long program is compiled in.
+    # A flag cannot leave an inner jit, vmap or loop, so there the fallback is compiled in.
     current = _ATTEMPT.get()
     return current if current is not None and current.trace == get_opaque_trace_state() else None
 
 
 def attempt(fn: Callable[[], T], stragglers: Array | float = 0.0) -> tuple[T, Array]:
-    """Runs `fn` without its long programs. The flag says that the result is unfinished.
+    """Runs `fn` without its fallbacks. The flag says that the result is unfinished.
 
-    Iterations stop once no more than the share `stragglers` of the lanes is still running.
+    Iterations stop once no more than the share `stragglers` of the batch is still running.
     """
     current = _Attempt(stragglers)
     token = _ATTEMPT.set(current)
@@ -104,7 +105,7 @@ def map_batch(fn: Callable[..., T], *args: Any) -> T:
     """`vmap(fn)(*args)`, through which unfinished results still reach the enclosing `attempt`."""
     if not attempting():
         return jax.vmap(fn)(*args)
-    result, unfinished = jax.vmap(lambda *lane: attempt(lambda: fn(*lane)))(*args)
+    result, unfinished = jax.vmap(lambda *member: attempt(lambda: fn(*member)))(*args)
     defer(jnp.any(unfinished))
     return result
 

@@ -1,36 +1,43 @@
 """A user's function as a pytree that can be passed to compiled code."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from .cache import Cache
+from .._jaxprs.digest import digest
+from .._jaxprs.snapshot import own_copy, snapshot
+from .cache import CACHE
 from .record import Record
-from .staging import is_traced
-
-_CLOSURES: Cache["Closure"] = Cache(256)
 
 
 class Closure(Record):
-    """The function's jaxpr, with the arrays that it closes over as leaves."""
+    """A jaxpr of (*constants, *arguments), with the arrays that the function closes over as leaves.
 
-    jaxpr: Any = eqx.field(static=True)
+    Functions that compute the same from such arrays share one jaxpr, and so share compiled code.
+    """
+
+    jaxpr: Jaxpr = eqx.field(static=True)
     output: Any = eqx.field(static=True)
     # For each leaf of the arguments, whether the result depends on it.
     used: tuple[bool, ...] = eqx.field(static=True)
     constants: tuple[Any, ...]
 
+    @property
+    def arguments(self) -> list[Any]:
+        """The type of each leaf of the arguments."""
+        return [var.aval for var in self.jaxpr.invars[len(self.constants) :]]
+
     def __call__(self, *args: Any) -> Any:
         leaves = [
-            leaf if jax.typeof(leaf).dtype == var.aval.dtype else jnp.asarray(leaf, var.aval.dtype)
-            for leaf, var in zip(jax.tree.leaves(args), self.jaxpr.invars, strict=True)
+            leaf if jax.typeof(leaf).dtype == aval.dtype else jnp.asarray(leaf, aval.dtype)
+            for leaf, aval in zip(jax.tree.leaves(args), self.arguments, strict=True)
         ]
-        return self.output.unflatten(jax.core.eval_jaxpr(self.jaxpr, self.constants, *leaves))
+        return self.output.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *self.constants, *leaves))
 
     @property
     def shapes(self) -> Any:
@@ -38,26 +45,27 @@ class Closure(Record):
         return self.output.unflatten([jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in self.jaxpr.outvars])
 
 
-def close(fn: Callable[..., Any], *args: Any, source: Any = None, key: Hashable = None) -> Closure:
-    """`fn` traced for arguments shaped like `args`, and reused while nothing that it reads has changed.
+def as_closure(closed: ClosedJaxpr, output: Any, *, rules: bool = True) -> Closure:
+    """A fresh trace as a closure whose result has the structure `output`. `rules` is that of `digest`."""
 
-    For a wrapper, give the user's `source` and a `key` that together determine it.
-    """
-    leaves, treedef = jax.tree.flatten(args)
-    shapes = tuple(jax.ShapeDtypeStruct(getattr(x, "shape", ()), getattr(x, "dtype", None) or float) for x in leaves)
+    def build() -> tuple[Jaxpr, tuple[bool, ...]]:
+        body = snapshot(closed, rules=rules)
+        explicit = jax.make_jaxpr(lambda constants, *args: jax.core.eval_jaxpr(body, constants, *args))
+        jaxpr = explicit([var.aval for var in body.constvars], *closed.in_avals).jaxpr
+        return jaxpr, tuple(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(closed.consts) :])
 
-    def build() -> Closure:
-        # JAX would answer from its own cache, stale or not, for a function that it has seen.
-        closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(
-            *jax.tree.unflatten(treedef, shapes)
-        )
-        explicit = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))
-        jaxpr = explicit([jax.typeof(c) for c in closed.consts], *shapes).jaxpr
-        used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(closed.consts) :]
-        return Closure(closed.jaxpr, jax.tree.structure(output), tuple(used), tuple(closed.consts))
+    jaxpr, used = CACHE.fetch((Closure, rules, digest(closed, [True] * len(closed.consts), rules=rules)), build)
+    return Closure(jaxpr, output, used, tuple(map(own_copy, closed.consts)))
 
-    source = fn if source is None else source
-    return _CLOSURES.fetch(source, (treedef, shapes, key), build, keep=lambda built: not is_traced(built))
+
+def close(fn: Callable[..., Any], *args: Any) -> Closure:
+    """`fn` as it is now, traced for arguments shaped like `args`."""
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(getattr(x, "shape", ()), getattr(x, "dtype", None) or float), args
+    )
+    # JAX would answer from its own cache, stale or not, for a function that it has seen.
+    closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*shapes)
+    return as_closure(closed, jax.tree.structure(output))
 
 
 def trace_once(fn: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], Any]:

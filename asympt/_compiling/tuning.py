@@ -6,6 +6,11 @@ from typing import Any
 
 import jax
 
+from .._jaxprs.interpreter import equations
+
+# jaxlib 0.10 computes the arctangent wrongly in 512-bit vectors. The others are lowered through it.
+_WRONG_IN_WIDE_VECTORS = frozenset({"atan", "atan2", "asin", "acos"})
+
 
 @functools.cache
 def _accepted(name: str, value: Any) -> bool:
@@ -47,9 +52,8 @@ def compile_tuned(
     compile than to run.
     """
     with jax.default_device(device):
-        lowered = jax.jit(fn).lower(*args)
+        traced = jax.jit(fn).trace(*args)
         options = _cpu_options(threaded, quick_compile) if device.platform == "cpu" else {}
-        # jaxlib 0.10 computes the arctangent wrongly in 512-bit vectors.
-        if options and "atan" in lowered.as_text():
+        if options and any(eqn.primitive.name in _WRONG_IN_WIDE_VECTORS for eqn in equations(traced.jaxpr)):
             options.pop("xla_cpu_prefer_vector_width", None)
-        return lowered.compile(options)
+        return traced.lower().compile(options)

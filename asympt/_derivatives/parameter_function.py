@@ -7,7 +7,6 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from .._compiling.cache import Cache
 from .._compiling.closure import Closure, close
 from .._compiling.record import Record
 from .._compiling.staging import is_eager, staged
@@ -15,8 +14,6 @@ from .._inputs.layout import Layout
 from .indexing import has_indexing, with_strays_shifted
 from .mistakes import explained, refuse_index_past_end
 from .tracing import Trace, trace
-
-_TRACES: Cache[tuple[Trace, tuple[Any, ...]]] = Cache(256)
 
 
 class Traced(Record):
@@ -32,11 +29,7 @@ class Traced(Record):
 def of_parameters(fn: Callable[[Any], Any], layout: Layout, what: str) -> Traced:
     if not callable(fn):
         raise TypeError(f"The {what} must be a function of the parameters, not {fn!r}.")
-
-    def build() -> tuple[Trace, tuple[Any, ...]]:
-        return trace(lambda theta, _: fn(theta), layout, None, what)
-
-    return Traced(*_TRACES.fetch(fn, layout, build, keep=lambda built: not built[1]))
+    return Traced(*trace(lambda theta, _: fn(theta), layout, None, what))
 
 
 @staged
@@ -50,7 +43,7 @@ def as_transform(g: Callable[[Any], Any], layout: Layout) -> Closure:
         raise TypeError(f"`transform` needs a function of the parameters, not {g!r}.")
     what = "function to transform"
     try:
-        closure = close(lambda theta: g(layout.unravel(theta)), np.zeros(layout.size), source=g, key=("delta", layout))
+        closure = close(lambda theta: g(layout.unravel(theta)), np.zeros(layout.size))
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise explained(error, what, layout, None) from error
     refuse_index_past_end(closure.jaxpr, layout, what)

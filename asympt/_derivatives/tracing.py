@@ -1,5 +1,6 @@
-"""Traces a user's function of (θ, row) once, and explains the usual mistakes in it."""
+"""Traces a user's function of (θ, row), and explains the usual mistakes in it."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,24 +8,32 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from .._compiling.cache import CACHE
 from .._compiling.precision import refuse_low_precision
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout
+from .._jaxprs.digest import digest
+from .._jaxprs.snapshot import own_copy, snapshot
 from .mistakes import explained, refuse_comparison_with_text, refuse_index_past_end
 from .replacements import eval_with_replacements
+
+# An array of this many floats is passed to compiled code, so that new values compile nothing. Smaller ones are part of
+# the trace, where the analysis can use their zeros and ones.
+_PASSED_FROM = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Trace:
     """A jaxpr of (θ, *constants, *captured, *columns), free of tracers and of unused inputs.
 
-    `constants` are the concrete values that the function closes over, and `captured` the traced ones.
+    Of the values that the function closes over, `captured` are the traced or large ones, and `constants` the rest.
     `reads` holds the position and dtype of each column that it uses.
     """
 
-    jaxpr: Any
+    jaxpr: Jaxpr
     constants: tuple[Any, ...]
     captured_count: int
     reads: tuple[tuple[int, np.dtype], ...]
@@ -37,7 +46,9 @@ class Trace:
         return jax.core.eval_jaxpr(self.jaxpr, (), theta, *self.constants, *captured, *columns)[0]
 
 
-def _trace_with(fn: Callable[..., Any], layout: Layout, table: Table, dtypes: Sequence[Any], whole: bool) -> Any:
+def _trace_with(
+    fn: Callable[..., Any], layout: Layout, table: Table, dtypes: Sequence[Any], whole: bool
+) -> ClosedJaxpr:
     def flat(theta: jax.Array, *columns: jax.Array) -> jax.Array:
         result = fn(layout.unravel(theta), table.treedef.unflatten(columns))
         if isinstance(result, tuple | list | dict):
@@ -50,11 +61,11 @@ def _trace_with(fn: Callable[..., Any], layout: Layout, table: Table, dtypes: Se
     return jax.make_jaxpr(flat)(*map(jax.ShapeDtypeStruct, shapes, [np.float64, *dtypes]))
 
 
-def _trace_in_floats(fn: Callable[..., Any], layout: Layout, table: Table, whole: bool) -> tuple[Any, list[Any]]:
+def _trace_in_floats(fn: Callable[..., Any], layout: Layout, table: Table, whole: bool) -> ClosedJaxpr:
     """Every column is float64, except those that the function can only use as an index or a mask."""
     dtypes: list[Any] = [np.dtype(np.float64)] * len(table.columns)
     try:
-        return _trace_with(fn, layout, table, dtypes, whole), dtypes
+        return _trace_with(fn, layout, table, dtypes, whole)
     except (TypeError, IndexError, ValueError):
         dtypes = [column.exact_dtype for column in table.columns]
         if all(dtype == np.float64 for dtype in dtypes):
@@ -68,32 +79,42 @@ def _trace_in_floats(fn: Callable[..., Any], layout: Layout, table: Table, whole
                 closed, dtypes = _trace_with(fn, layout, table, trial, whole), trial
             except (TypeError, IndexError, ValueError):
                 continue
-    return closed, dtypes
+    return closed
+
+
+def _is_captured(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) or (np.size(value) >= _PASSED_FROM and value.dtype == np.float64)
+
+
+def _checked_trace(closed: ClosedJaxpr, captured: Sequence[bool], layout: Layout, what: str) -> Trace:
+    body, order = snapshot(closed), sorted(range(len(captured)), key=captured.__getitem__)
+
+    def explicit(theta: Any, given: list[Any], *columns: Any) -> Any:
+        return eval_with_replacements(body, [given[order.index(i)] for i in range(len(order))], theta, *columns)
+
+    theta, *columns = closed.in_avals
+    opened = jax.make_jaxpr(explicit)(theta, [body.constvars[i].aval for i in order], *columns).jaxpr
+    jaxpr, used = dce_jaxpr(opened, [True], instantiate=[True] * (1 + len(order)) + [False] * len(columns))
+    refuse_low_precision(jaxpr, what)
+    refuse_index_past_end(jaxpr, layout, what)
+    constants = tuple(own_copy(closed.consts[i]) for i in order if not captured[i])
+    reads = tuple((i, columns[i].dtype) for i, is_used in enumerate(used[1 + len(order) :]) if is_used)
+    return Trace(jaxpr, constants, sum(captured), reads)
 
 
 def trace(
     fn: Callable[..., Any], layout: Layout, data: Table | None, what: str, *, whole: bool = False
 ) -> tuple[Trace, tuple[Any, ...]]:
-    """Traces `fn(theta, row)`, or with `whole` `fn(theta, data)`. Also returns the tracers it closes over."""
+    """Traces `fn(theta, row)` as it is now, or with `whole` `fn(theta, data)`. Also returns its `captured` values.
+
+    Functions that compute the same get the same `Trace`, so that all that is made from it can be keyed on it.
+    """
     table = as_table(np.zeros(1)) if data is None else data
     try:
-        closed, dtypes = _trace_in_floats(fn, layout, table, whole)
+        closed = _trace_in_floats(fn, layout, table, whole)
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise explained(error, what, layout, data, whole) from error
-
-    order = sorted(range(len(closed.consts)), key=lambda i: isinstance(closed.consts[i], jax.core.Tracer))
-    values = [closed.consts[i] for i in order]
-
-    def explicit(theta: Any, given: list[Any], *columns: Any) -> Any:
-        constants = [given[order.index(i)] for i in range(len(order))]
-        return eval_with_replacements(closed.jaxpr, constants, theta, *columns)
-
-    theta, *columns = closed.in_avals
-    opened = jax.make_jaxpr(explicit)(theta, [jax.typeof(v) for v in values], *columns).jaxpr
-    jaxpr, used = dce_jaxpr(opened, [True], instantiate=[True] * (1 + len(values)) + [False] * len(columns))
-    refuse_low_precision(jaxpr, what)
-    refuse_index_past_end(jaxpr, layout, what)
+    captured = [_is_captured(value) for value in closed.consts]
+    traced = CACHE.fetch((Trace, digest(closed, captured)), lambda: _checked_trace(closed, captured, layout, what))
     refuse_comparison_with_text(fn, layout, table, closed.in_avals, what)
-    captured = tuple(v for v in values if isinstance(v, jax.core.Tracer))
-    reads = tuple((i, dtypes[i]) for i, is_used in enumerate(used[1 + len(values) :]) if is_used)
-    return Trace(jaxpr, tuple(values[: len(values) - len(captured)]), len(captured), reads), captured
+    return traced, tuple(own_copy(value) for value in itertools.compress(closed.consts, captured))

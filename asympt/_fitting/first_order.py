@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._compiling import batching
-from .._compiling.cache import ByIdentity, Cache
+from .._compiling.cache import ByIdentity
 from .._covariance.base import Covariance
+from .._jaxprs.digest import Digest, digest
 from .._solving.merit import merit_at
 from .._solving.newton import newton
 from .._solving.solution import Solution, Task
@@ -25,14 +26,30 @@ _PATIENCE = 50
 # Beyond this many parameters the thorough search, which factorises the Hessian at every trial, is left out.
 _MAX_DIAGNOSED = 300
 
-_OPTIMISERS: Cache[ByIdentity[Any]] = Cache(32)
+
+class Optimiser(ByIdentity[Any]):
+    """Holds an optax optimiser as `value`. Those whose steps have the same `key` are equal, and share compiled code."""
+
+    def __init__(self, value: Any, key: Digest | ByIdentity[object]) -> None:
+        self.value, self.key = value, key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Optimiser) and other.key == self.key
 
 
-def as_optimiser(solver: Any) -> ByIdentity[Any]:
-    """One object for all optimisers that are built alike, so that a new `optax.adam(0.1)` compiles nothing."""
+def as_optimiser(solver: Any, size: int = 2) -> Optimiser:
+    """`solver` as it is now, known by a trace of one step on `size` parameters."""
     if not (callable(getattr(solver, "init", None)) and callable(getattr(solver, "update", None))):
         raise TypeError(f"`solver` must be an optax optimiser, such as optax.lbfgs(), or None, not {solver!r}.")
-    return _OPTIMISERS.fetch(solver, None, lambda: ByIdentity(solver), lambda _: True)
+    try:
+        step = jax.make_jaxpr(lambda z: descend(solver, lambda z: z @ z, z, solver.init(z)))(np.zeros(size))
+    except (TypeError, ValueError, IndexError):
+        # It holds arrays for another number of parameters, so nothing is known about it.
+        return Optimiser(solver, ByIdentity(object()))
+    return Optimiser(solver, digest(step, rules=False))
 
 
 def free_start(task: Task) -> Array:
@@ -63,7 +80,7 @@ class _State(NamedTuple):
 class FirstOrder(Method):
     """Runs an optimiser on the mean loss. Newton's method then finishes from its best point, and gives the verdict."""
 
-    optimiser: ByIdentity[Any] = eqx.field(static=True)
+    optimiser: Optimiser = eqx.field(static=True)
 
     def _approach(self, task: Task) -> Array:
         optimiser, merit = self.optimiser.value, merit_at(task, task.start)

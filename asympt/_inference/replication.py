@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._compiling import batching
-from .._compiling.cache import Cache
-from .._compiling.staging import is_eager, is_traced
+from .._compiling.device import CPU_BLOCK_ELEMENTS
+from .._compiling.staging import is_eager, is_traced, join_arrays, split_arrays, staged
 from .._inputs.arguments import whole_number
 from .._montecarlo.engine import Engine
 from .._montecarlo.streams import replicate_key, stream_roots
@@ -20,15 +19,14 @@ from .._solving.objective import Objective
 
 T = TypeVar("T")
 
-_BLOCK_ROWS = 2**14
+# Every replicate is kept, and this many numbers take 2 GB.
 _MAX_NUMBERS = 2**28
-_ENGINES: Cache[Engine] = Cache(16)
 
 
 def map_in_blocks(fn: Callable[[Array], T], items: Any, objective: Objective) -> T:
     """`fn`, which refits `objective`, for each of `items`, with only as many at once as the cache holds."""
     count = len(items)
-    blocks = -(-count // max(_BLOCK_ROWS // objective.length, 1))
+    blocks = -(-count // max(CPU_BLOCK_ELEMENTS // objective.length, 1))
     if blocks == 1:
         return batching.map_batch(fn, items)
     padded = jnp.resize(items, (blocks, -(-count // blocks), *items.shape[1:]))
@@ -62,19 +60,16 @@ def replicate(fn: Callable[..., Array], plan: Any, functions: Any, reps: int, ro
 
     New values in the arrays of `plan` compile nothing. `functions` holds whatever of the user's is called.
     """
+    # With no code of the user's to trace again, the whole replicate is one staged call.
+    calls_user = any(function is not None for function in functions)
+    one = fn if calls_user else staged(fn)
     if not is_eager():
         numbers = np.arange(reps, dtype=np.uint32)
-        return map_in_blocks(lambda r: fn(replicate_key(root, r), plan, functions), numbers, objective)
-    treedef: Any
-    leaves, treedef = jax.tree.flatten(plan)
-    statics = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-    shared = [root, *(leaf for leaf in leaves if eqx.is_array(leaf))]
+        return map_in_blocks(lambda r: one(replicate_key(root, r), plan, functions), numbers, objective)
+    structure, arrays = split_arrays(plan)
 
     def row(number: Array, root: Array, *arrays: Array) -> Array:
-        remaining = iter(arrays)
-        plan = treedef.unflatten([next(remaining) if leaf is None else leaf for leaf in statics])
-        return fn(replicate_key(root, number), plan, functions)
+        return one(replicate_key(root, number), join_arrays(structure, arrays), functions)
 
-    key = fn, treedef, statics, tuple(map(jax.typeof, shared))
-    engine = _ENGINES.fetch(functions, key, lambda: Engine(row, shared), keep=lambda _: True)
-    return np.concatenate([rows for _, rows in run_chunks(engine, shared, reps)])
+    shared = [root, *arrays]
+    return np.concatenate([rows for _, rows in run_chunks(Engine(row, shared), shared, reps)])

@@ -1,7 +1,6 @@
 """A hypothesis g(θ) = target, from named values or from a user's function."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.cache import cached
 from .._compiling.staging import is_traced
 from .._derivatives.parameter_function import Traced, of_parameters
 from .._fitting.estimate import WaldEstimate
@@ -66,7 +66,7 @@ def _from_function(fit: WaldEstimate, task: Task | None, g: Callable[[Any], Any]
     return Restriction(function, None, None, np.zeros(count), most)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _independent(chart: Chart, positions: tuple[int, ...]) -> np.ndarray:
     """Which of `positions` the constraints do not already tie to earlier ones, as a simplex does its last element."""
     with jax.core.eval_context():
@@ -75,7 +75,7 @@ def _independent(chart: Chart, positions: tuple[int, ...]) -> np.ndarray:
     return np.diff(ranks, prepend=0) > 0
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _in_chart(chart: Chart, positions: tuple[int, ...]) -> tuple[np.ndarray | None, bool]:
     """The box's coordinates that are the elements `positions` of θ, if all are, and whether any has a bound."""
     places = [chart.box_position(p) for p in positions]
@@ -128,7 +128,7 @@ def _require_in_domain(layout: Layout, chart: Chart, positions: np.ndarray, valu
             raise ValueError(f"In `{what}`, {path_name(path, layout.root)} is outside its domain.")
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _own_names(layout: Layout) -> frozenset[str]:
     return frozenset([*layout.names, *(path_name(path, layout.root) for path, _, _ in layout.blocks)])
 
@@ -138,7 +138,7 @@ def _aliases(fit: WaldEstimate, names: Iterable[Any]) -> tuple[str, ...]:
     return () if _own_names(fit.layout).issuperset(names) else fit.labels
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _elements(layout: Layout, names: tuple[str, ...], aliases: tuple[str, ...], what: str) -> tuple[Any, Any]:
     """The flat positions that `names` stand for, and for each the index of its name."""
     positions, indices = layout.select({name: i for i, name in enumerate(names)}, what, aliases)

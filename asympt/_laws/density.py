@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._compiling.cache import Cache
+from .._compiling.cache import cached
 from .._compiling.precision import require_float64
 from .._compiling.record import Record
 from .._compiling.staging import is_traced
@@ -39,10 +39,7 @@ class _SupportFunction(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
 
-_SUPPORTS: Cache[tuple[_SupportFunction, tuple[Any, ...]]] = Cache(256)
-
-
-@functools.lru_cache(maxsize=256)
+@cached
 def turning_lines(program: Program, slot: int) -> list[Line]:
     return [] if program.formula is None else find_lines(program.formula, slot)[1]
 
@@ -133,21 +130,17 @@ def _checked(support: Any) -> Domain:
 
 
 def _trace_support(model: "Model", layout: Layout, table: Table) -> tuple[_SupportFunction, tuple[Any, ...]]:
-    def build() -> tuple[_SupportFunction, tuple[Any, ...]]:
-        structure: list[Any] = []
+    structure: list[Any] = []
 
-        def numbers(theta: Any, row: Any) -> list[Any]:
-            with_row = model.response is not None and takes_more_than(model.support, 1)
-            leaves, treedef = jax.tree.flatten(_checked(model.support(theta, *[row] * with_row)))
-            structure[:] = treedef, tuple(np.shape(leaf) for leaf in leaves)
-            # The counts have no numbers, and a traced function must return some.
-            return [0.0, *leaves]
+    def numbers(theta: Any, row: Any) -> list[Any]:
+        with_row = model.response is not None and takes_more_than(model.support, 1)
+        leaves, treedef = jax.tree.flatten(_checked(model.support(theta, *[row] * with_row)))
+        structure[:] = treedef, tuple(np.shape(leaf) for leaf in leaves)
+        # The counts have no numbers, and a traced function must return some.
+        return [0.0, *leaves]
 
-        traced, captured = trace(numbers, layout, table, "support function")
-        return _SupportFunction(traced, *structure), captured
-
-    key = layout, table.treedef, tuple(column.shape[1:] for column in table.columns), model.response
-    return _SUPPORTS.fetch(model.support, key, build, keep=lambda built: not built[1])
+    traced, captured = trace(numbers, layout, table, "support function")
+    return _SupportFunction(traced, *structure), captured
 
 
 def takes_more_than(function: Any, count: int) -> bool:

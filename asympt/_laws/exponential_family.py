@@ -73,7 +73,7 @@ class ExponentialFamily(Model):
     def _cumulant_derivative(self, theta: Any, order: int) -> Array:
         flat, layout = flat_parameters(self, theta)
         of_flat = lambda flat: jnp.reshape(self.cumulant(layout.unravel(flat)), ())
-        return _derivative(close(of_flat, flat, source=self.cumulant, key=("cumulant", layout)), flat, order)
+        return _derivative(close(of_flat, flat), flat, order)
 
     def mean(self, theta: Any) -> Any:
         """E T = ∇A(θ), shaped like θ."""

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._compiling import batching
+from .._compiling.cache import cached
 from .._compiling.record import Record
 from .._derivatives.formula import MAX_PREDICTORS
 from .._derivatives.sums import weigh
@@ -74,7 +75,7 @@ class Fisher(Record):
         return self
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _has_fixed_design(program: Program, slot: int) -> bool:
     """Whether the predictors' coefficients can leave the integral.
 

@@ -220,7 +220,8 @@ def _order(model: "Model", covariates: Table | None, whole: Table) -> tuple[int,
     return tuple(len(known) + drawn.index(i) if i in drawn else known.index(c) for i, c in enumerate(whole.columns))
 
 
-def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
+def law_without_draws(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
+    """A law that can be drawn from. If it has no density, it cannot give expectations."""
     if covariates is not None and model.response is None:
         raise ValueError("Only a model with a `response` has covariates.")
     flat, layout = flat_parameters(model, theta)
@@ -237,11 +238,15 @@ def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
     if density is not None:
         shapes[density.response] = jax.ShapeDtypeStruct(shapes[density.response].shape, density.dtype)
     structure = whole.treedef, _order(model, table, whole), tuple(shapes)
-    law = ModelLaw(Origin(model), program, *structure, flat, captured, given, density, sampler)
-    if density is not None:
+    return ModelLaw(Origin(model), program, *structure, flat, captured, given, density, sampler)
+
+
+def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
+    law = law_without_draws(model, theta, covariates)
+    if law.density is not None:
         return law
     # Each group of draws goes through a design the same number of times.
-    period = given.n if isinstance(given, Points) else 1
+    period = law.covariates.n if isinstance(law.covariates, Points) else 1
     groups = int(np.clip(_DRAWS // period, 4, _GROUPS))
     each = period * max(1, _DRAWS // (groups * period))
     interleave = lambda column: column.reshape(groups, each, *column.shape[1:]).swapaxes(0, 1).reshape(column.shape)

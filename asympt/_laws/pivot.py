@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._compiling.cache import cached
 from .._derivatives.graph import COMPARISONS, ROW, Graph, Node, upstream
 from .._inputs.domains import positive, real
 from .._integration.inversion import QuantileTable, quantile_table
@@ -58,7 +59,7 @@ def _summands(graph: Graph, node: Node, factor: Node, moving: set[Node], known: 
     return [(factor, node)]
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def find_pivot(program: Program, slot: int) -> Pivot | None:
     formula = program.formula
     if formula is None:

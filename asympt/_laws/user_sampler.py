@@ -38,7 +38,7 @@ class Sampler(Record):
 
     def __call__(self, key: Array, theta: Array, given: Any) -> Any:
         values = dict(zip([position for position, _ in self.reads], given, strict=True))
-        avals = [var.aval for var in self.closure.jaxpr.invars[2:]]
+        avals = self.closure.arguments[2:]
         return self.closure(key, theta, [values.get(i, np.zeros(a.shape, a.dtype)) for i, a in enumerate(avals)])
 
 
@@ -72,7 +72,7 @@ def make_sampler(model: "Model", layout: Layout, table: Table | None, key: Array
     def traced(dtypes: list[Any]) -> Sampler:
         row = [jax.ShapeDtypeStruct(column.shape[1:], dtype) for column, dtype in zip(columns, dtypes, strict=True)]
         theta = jax.ShapeDtypeStruct((layout.size,), np.float64)
-        closure = close(draw, key, theta, row, source=(sample, names), key=(layout, treedef))
+        closure = close(draw, key, theta, row)
         return Sampler(closure, tuple((i, np.dtype(dtypes[i])) for i, used in enumerate(closure.used[2:]) if used))
 
     try:

@@ -1,9 +1,9 @@
 """Where a study's chunks are computed: in this process, or by the workers of an executor."""
 
-import hashlib
 import os
 import threading
 import time
+import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
@@ -53,7 +53,8 @@ class Local(Backend):
         list(in_threads(lambda runner: runner and runner.compile(), runners, available_cores()))
 
 
-_RECEIVED: Cache[tuple[Experiment, ThreadDevices]] = Cache(4)
+# The studies that a worker is running. They hold data, so few are kept.
+_RECEIVED = Cache(4)
 _RECEIVING = threading.Lock()
 
 
@@ -73,12 +74,13 @@ def _work(token: str, packed: bytes, fn: Callable[..., T], *args: Any, threads: 
     import cloudpickle
 
     require_float64()
+
+    def receive() -> tuple[ThreadDevices, Experiment]:
+        return ThreadDevices(_start_devices(threads)), cloudpickle.loads(packed)
+
     with _RECEIVING:
-        received = _RECEIVED.get(token)
-        if received is None:
-            devices = ThreadDevices(_start_devices(threads))
-            received = _RECEIVED.put(token, (cloudpickle.loads(packed), devices))
-    return fn(received[0], received[1].mine(), *args)
+        devices, experiment = _RECEIVED.fetch(token, receive)
+    return fn(experiment, devices.mine(), *args)
 
 
 def _work_for_dask(*args: Any) -> Any:
@@ -97,7 +99,8 @@ class Remote(Backend):
             self._packed: Any = pack(experiment)
         except Exception as error:
             raise TypeError(f"The study's functions refer to something that workers cannot be sent: {error}") from error
-        self._token, self._executor = hashlib.sha256(self._packed).hexdigest(), executor
+        # Workers unpack and trace each study anew, even one that has the same bytes as an earlier one.
+        self._token, self._executor = uuid.uuid4().hex, executor
         self._in_flight: set[Future[Any]] = set()
         self.workers = getattr(executor, "_max_workers", None) or available_cores()
 

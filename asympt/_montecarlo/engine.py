@@ -1,63 +1,69 @@
 """Runs a function of a replicate's number many times: in blocks that fit the cache, on every core.
 
-Each replicate is first tried with the short programs alone, in a block that does not wait for its
-slowest lanes. Those left unfinished are gathered and tried again, and only the few that still fail meet
-the long programs, which are compiled if and when that happens.
+Each replicate is first tried with the fast solver alone, in a block that does not wait for its slowest members. Those
+left unfinished are gathered and tried again. Only the few that still fail meet the fallback solver, which is compiled
+if and when that happens.
+
+Every engine traces its function anew, and finds compiled code by the digest of that trace.
 """
 
+import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import make_single_device_sharding
 
 from .._compiling import batching, tuning
+from .._compiling.cache import CACHE, COMPILED
+from .._compiling.device import policy_for
 from .._compiling.rewriting import for_device
+from .._compiling.staging import reusing_traces
+from .._jaxprs.digest import digest, is_staged
+from .._jaxprs.interpreter import bind, equations, interpret
+from .._jaxprs.snapshot import snapshot
 
-# Elements in the largest array of a block. A pass keeps about ten such arrays, which a core's cache must hold.
-_CPU_BLOCK_ELEMENTS = 2**14
-# A GPU wants the largest blocks that leave room for two threads' worth of such arrays.
-_GPU_BYTES_PER_ELEMENT = 1024
-_BLOCKS_PER_CALL = 64
 # The share of a block that is set aside rather than waited for.
 _STRAGGLERS = 0.07
 
 
-class _Split(NamedTuple):
-    """A replicate's jaxpr in two parts. `once` maps (constants, shared) to what `each` needs besides the number."""
+@dataclass(frozen=True, eq=False)
+class _Split:
+    """A replicate's jaxpr in two parts. `once` maps (constants, shared) to what `each` needs besides the number.
 
-    constants: list[Any]
-    once: Any
-    each: Any
+    The constants begin with `fixed`, which are the package's own, and go on with those that the user's code captures.
+    """
+
+    fixed: list[Any]
+    once: Jaxpr
+    each: Jaxpr
     largest: int
     width: int
+    compiling: threading.Lock = field(default_factory=threading.Lock)
 
 
-def _largest_array(eqns: Iterable[Any]) -> int:
-    sizes = [1]
-    for eqn in eqns:
-        sizes += [math.prod(getattr(v.aval, "shape", ())) for v in eqn.outvars]
-        sizes += [_largest_array(inner.eqns) for inner in jaxprs_in_params(eqn.params)]
-    return max(sizes)
+def _open_staged(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    return interpret(eqn.params["jaxpr"], args, _open_staged) if is_staged(eqn) else bind(eqn, *args)
 
 
-def _split(fn: Callable[..., Any], shared: Sequence[Any]) -> _Split:
-    """Separates the steps of `fn(number, stragglers, *shared)` that are the same for every replicate."""
-    closed = jax.make_jaxpr(fn)(np.uint32(0), np.float64(0), *shared)
-
-    def explicit(constants: list[Any], *args: Any) -> Any:
-        return jax.core.eval_jaxpr(closed.jaxpr, constants, *args)
-
-    count = len(closed.consts)
-    whole: Any = jax.make_jaxpr(explicit)([jax.typeof(c) for c in closed.consts], *closed.in_avals).jaxpr
+def _split(closed: ClosedJaxpr) -> _Split:
+    """Separates the steps of a function of (number, stragglers, *shared) that are the same for every replicate."""
+    body = snapshot(closed, rules=False)
+    explicit = jax.make_jaxpr(lambda constants, *args: interpret(ClosedJaxpr(body, constants), args, _open_staged))
+    opened = explicit([var.aval for var in body.constvars], *closed.in_avals)
+    whole: Any = opened.jaxpr
+    info = whole.debug_info._replace(arg_names=None, result_paths=None)
+    whole = Jaxpr([], [*whole.constvars, *whole.invars], whole.outvars, whole.eqns, whole.effects, info)
     whole, _ = dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
+    count = len(opened.consts) + len(closed.consts)
     own = whole.invars[count : count + 2]
     varying, once, each = set(own), [], []
     for eqn in whole.eqns:
@@ -68,24 +74,41 @@ def _split(fn: Callable[..., Any], shared: Sequence[Any]) -> _Split:
             once.append(eqn)
     read = [v for eqn in each for v in eqn.invars] + list(whole.outvars)
     handed = list(dict.fromkeys(v for v in read if not isinstance(v, Literal) and v not in varying))
-    info = whole.debug_info._replace(arg_names=None, result_paths=None)
     first = whole.replace(invars=[v for v in whole.invars if v not in own], outvars=handed, eqns=once, debug_info=info)
     second = whole.replace(invars=[*own, *handed], eqns=each, debug_info=info)
-    return _Split(list(closed.consts), first, second, _largest_array(each), whole.outvars[0].aval.shape[0])
+    sizes = [math.prod(getattr(v.aval, "shape", ())) for eqn in equations(second) for v in eqn.outvars]
+    return _Split(list(opened.consts), first, second, max([1, *sizes]), whole.outvars[0].aval.shape[0])
+
+
+class _Version(NamedTuple):
+    """One version of the replicate as it was traced just now, and the split of the first trace that was like it."""
+
+    traced: ClosedJaxpr
+    split: _Split
+
+    @property
+    def constants(self) -> list[Any]:
+        return [*self.split.fixed, *self.traced.consts]
+
+
+def _version(fn: Callable[..., Any], shared: Sequence[Any]) -> _Version:
+    with reusing_traces():
+        closed = jax.make_jaxpr(fn)(np.uint32(0), np.float64(0), *shared)
+    key = _Split, digest(closed, [True] * len(closed.consts), rules=False)
+    return _Version(closed, CACHE.fetch(key, lambda: _split(closed)))
 
 
 class _Stage:
     """One version of the replicate, compiled for blocks of one size on one device."""
 
-    def __init__(self, split: _Split, device: Any, block: int, shared: Sequence[Any], quick_compile: bool) -> None:
+    def __init__(self, split: _Split, device: Any, block: int, inputs: Sequence[Any], quick_compile: bool) -> None:
         self.block, self.width, self._device = block, split.width, device
-        self._slots = _BLOCKS_PER_CALL if device.platform == "cpu" else 1
-        self._constants = jax.device_put(split.constants, device)
+        self._slots = policy_for(device).blocks_per_call
         once = for_device(split.once, device)
         self._once = tuning.compile_tuned(
-            lambda *args: jax.core.eval_jaxpr(once, (), *args), [*self._constants, *shared], device, threaded=True
+            lambda *args: jax.core.eval_jaxpr(once, (), *args), inputs, device, threaded=True
         )
-        handed = self.prepare(shared)
+        handed = self.prepare(inputs)
 
         def of_block(numbers: Array, stragglers: Array, *handed: Any) -> Any:
             return jax.vmap(lambda number: jax.core.eval_jaxpr(split.each, (), number, stragglers, *handed))(numbers)
@@ -105,8 +128,9 @@ class _Stage:
         args = np.int32(0), numbers, np.float64(0), *handed
         self._blocks = tuning.compile_tuned(of_blocks, args, device, threaded=False, quick_compile=quick_compile)
 
-    def prepare(self, shared: Sequence[Any]) -> list[Array]:
-        return list(self._once(*self._constants, *shared))
+    def prepare(self, inputs: Sequence[Any]) -> list[Array]:
+        """What all replicates have in common, from the constants and the shared arrays."""
+        return list(self._once(*inputs))
 
     def run(self, numbers: np.ndarray, stragglers: float, handed: list[Array]) -> tuple[np.ndarray, np.ndarray]:
         """Rows of results, and which of them are unfinished."""
@@ -124,10 +148,6 @@ class _Stage:
         return rows, unfinished
 
 
-def _power_of_two_below(x: float) -> int:
-    return int(2 ** max(0, math.floor(math.log2(max(x, 1)))))
-
-
 class Engine:
     """Evaluates `replicate(number, *shared)`, which returns a float vector, for many numbers.
 
@@ -136,57 +156,63 @@ class Engine:
 
     def __init__(self, replicate: Callable[..., Array], shared: Sequence[Any]) -> None:
         self._replicate = replicate
-        self._stages: dict[Any, _Stage] = {}
+        self._stages: dict[Any, tuple[_Stage, list[Array]]] = {}
         self._lock = threading.Lock()
-        self._long: _Split | None = None
-        self._short = _split(lambda r, share, *args: batching.attempt(lambda: replicate(r, *args), share), shared)
+        self._fallback: _Version | None = None
+        self._fast = _version(lambda r, share, *args: batching.attempt(lambda: replicate(r, *args), share), shared)
+
+    @property
+    def jaxpr(self) -> ClosedJaxpr:
+        """The replicate, with the fast solver alone."""
+        return self._fast.traced
 
     def block_size(self, device: Any, reps: int) -> int:
-        largest = self._short.largest
-        if device.platform == "cpu":
-            # Below a few lanes, the cost of starting each small operation dominates.
-            fitting = max(
-                _CPU_BLOCK_ELEMENTS / largest, min(32 if largest <= 1024 else 16, 16 * _CPU_BLOCK_ELEMENTS / largest)
-            )
-            return min(_power_of_two_below(1.5 * fitting), 256)
-        memory = (device.memory_stats() or {}).get("bytes_limit", 2**33)
-        full = min(_power_of_two_below(memory / _GPU_BYTES_PER_ELEMENT / largest), 2**18)
-        # Few sizes, so that a pilot study and the real one seldom compile twice.
-        return full if reps >= full // 4 else max(full // 16, 1)
+        return policy_for(device).block_size(device, self._fast.split.largest, reps)
 
     def chunk_size(self, device: Any, block: int) -> int:
         """How many replicates are worth handing to a worker at once."""
-        return block * (_BLOCKS_PER_CALL if device.platform == "cpu" else 2)
+        return block * policy_for(device).blocks_per_chunk
 
-    def _stage(self, long: bool, device: Any, block: int, shared: Sequence[Any]) -> _Stage:
-        key = long, device, block
+    def _find_stage(self, fallback: bool, device: Any, block: int, shared: Sequence[Any]) -> tuple[_Stage, list[Array]]:
+        if fallback and self._fallback is None:
+            self._fallback = _version(lambda r, _, *args: (self._replicate(r, *args), jnp.array(False)), shared)
+        version = self._fallback if fallback and self._fallback else self._fast
+        split, constants = version.split, jax.device_put(version.constants, device)
+
+        def build() -> _Stage:
+            return _Stage(split, device, block, [*constants, *shared], quick_compile=fallback)
+
+        with split.compiling:
+            return CACHE.fetch((split, device, block), build, COMPILED), constants
+
+    def _stage(self, fallback: bool, device: Any, block: int, shared: Sequence[Any]) -> tuple[_Stage, list[Array]]:
+        """Compiled code, and the constants to run it with."""
+        key = fallback, device, block
         if key not in self._stages:
             with self._lock:
-                if long and self._long is None:
-                    self._long = _split(lambda r, _, *args: (self._replicate(r, *args), jnp.array(False)), shared)
                 if key not in self._stages:
-                    split = self._long if long and self._long else self._short
-                    self._stages[key] = _Stage(split, device, block, shared, quick_compile=long)
+                    self._stages[key] = self._find_stage(*key, shared)
         return self._stages[key]
 
     def runner(self, shared: Sequence[Any], device: Any, block: int) -> Callable[[range], np.ndarray]:
         """A thread-safe function from a range of replicate numbers to their rows."""
-        on_cpu = device.platform == "cpu"
-        retries = [(False, block if on_cpu else max(block // 16, 1)), (True, max(block // (8 if on_cpu else 64), 1))]
-        first = self._stage(False, device, block, shared)
-        handed = {first: first.prepare(shared)}
+
+        @functools.cache
+        def prepared(fallback: bool, size: int) -> tuple[_Stage, list[Array]]:
+            stage, constants = self._stage(fallback, device, size, shared)
+            return stage, stage.prepare([*constants, *shared])
+
+        first, common = prepared(False, block)
 
         def run(numbers: range) -> np.ndarray:
             every = np.arange(numbers.start, numbers.stop, dtype=np.uint32)
-            rows, unfinished = first.run(every, _STRAGGLERS, handed[first])
+            rows, unfinished = first.run(every, _STRAGGLERS, common)
             waiting = np.flatnonzero(unfinished)
-            for long, size in retries:
+            for fallback, divisor in zip((False, True), policy_for(device).retry_divisors, strict=True):
                 if not len(waiting):
                     break
-                stage = self._stage(long, device, size, shared)
-                if stage not in handed:
-                    handed[stage] = stage.prepare(shared)
-                rows[waiting], unfinished = stage.run(every[waiting], 0.0, handed[stage])
+                stage, handed = prepared(fallback, max(block // divisor, 1))
+                rows[waiting], unfinished = stage.run(every[waiting], 0.0, handed)
                 waiting = waiting[unfinished]
             return rows
 

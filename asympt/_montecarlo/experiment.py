@@ -21,6 +21,8 @@ from .truth import Truth
 from .workers import BlockLayout, Runner, block_layout
 
 _EXTERNAL_CHUNK = 256
+# A runner holds what its cell's replicates have in common, so only those of recent cells are kept.
+_RUNNERS = 64
 _key_of = staged(replicate_key)
 
 
@@ -75,7 +77,7 @@ class Experiment:
     def _trace(self) -> None:
         compiled = {name: e for name, e in self.estimators.items() if name not in self.external}
         self.replicators = replicators_for(self.generate, compiled, self.level, self.cells)
-        self._runners: Cache[Runner] = Cache(64)
+        self._runners = Cache(_RUNNERS)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("replicators", "_runners")}
@@ -126,7 +128,7 @@ class Experiment:
         if engine is None:
             return None
         shared = [self.roots[i], *self.cells[i].traced.values()]
-        return self._runners.get(key) or self._runners.put(key, Runner(engine, shared, device, block))
+        return self._runners.fetch(key, lambda: Runner(engine, shared, device, block))
 
     def _with_external(self, i: int, numbers: range, compiled: np.ndarray | None) -> np.ndarray:
         shapes = self.schemes[i].shapes

@@ -1,4 +1,4 @@
-"""A study's data generator, traced once and watched for draws that cannot be trusted."""
+"""A study's data generator, traced when the study begins and watched for draws that cannot be trusted."""
 
 import functools
 import warnings
@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from .._compiling.cache import cached
+from .._compiling.closure import Closure, as_closure
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import staged
 from .._inputs.data import Column, Data
-from .._jaxprs.interpreter import bind
+from .._jaxprs.interpreter import bind, equations, interpret
 from .._laws.draws import NOT_A_COUNT
 from .._solving.status import Status, first_status
 from .outcome import INEXACT_POISSON
@@ -27,37 +29,26 @@ POISSON_LIMIT = 2e4
 _LARGEST = 1e308
 
 
-def _is_poisson(eqn: Any) -> bool:
+def _is_poisson(eqn: JaxprEqn) -> bool:
     return bool(eqn.params.get("name") == "_poisson")
 
 
-def _hides_poisson(eqn: Any) -> bool:
-    return any(_is_poisson(e) or _hides_poisson(e) for inner in jaxprs_in_params(eqn.params) for e in inner.eqns)
+def _open_calls(rates: list[Array], eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+    """A rule that opens `jit` calls, so that what is common to all replicates can be seen.
 
-
-def _evaluate(closed: Any, args: Sequence[Any], rates: list[Any]) -> list[Any]:
-    """Runs a jaxpr with its `jit` calls opened, so that what is common to all replicates can be seen.
-
-    The rate of each `jax.random.poisson` is added to `rates`, or None if it lies inside a loop or a branch.
+    It adds to `rates` that of each `jax.random.poisson` outside loops and branches.
     """
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    if _is_poisson(eqn):
+        rates.append(args[-1])
+    elif eqn.primitive.name == "jit":
+        return interpret(eqn.params["jaxpr"], args, functools.partial(_open_calls, rates))
+    return bind(eqn, *args)
 
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
 
-    for eqn in jaxpr.eqns:
-        inputs = read(eqn.invars)
-        if _is_poisson(eqn):
-            rates.append(inputs[-1])
-            outputs = bind(eqn, *inputs)
-        elif eqn.primitive.name == "jit":
-            outputs = _evaluate(eqn.params["jaxpr"], inputs, rates)
-        else:
-            rates += [None] * _hides_poisson(eqn)
-            outputs = bind(eqn, *inputs)
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
+def _reachable_poissons(jaxpr: Any) -> int:
+    """How many calls of `jax.random.poisson` lie outside loops and branches."""
+    calls = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "jit"]
+    return sum(1 if _is_poisson(eqn) else _reachable_poissons(eqn.params["jaxpr"]) for eqn in calls)
 
 
 def _is_finite(leaf: Any) -> Any:
@@ -95,7 +86,7 @@ def unpacked(tree: Any) -> Any:
     return jax.tree.map(rebuilt, tree, is_leaf=lambda node: isinstance(node, _Opened))
 
 
-def _constants(closed: Any, kept: PartlyTraced[Any]) -> Iterator[Any]:
+def _constants(closed: ClosedJaxpr, kept: PartlyTraced[Any]) -> Iterator[Any]:
     """The numbers that tracing has fixed."""
     literals = [v.val for eqn in closed.jaxpr.eqns for v in eqn.invars if isinstance(v, Literal)]
     for value in [*closed.consts, *literals, *jax.tree.leaves(kept.value)]:
@@ -104,44 +95,73 @@ def _constants(closed: Any, kept: PartlyTraced[Any]) -> Iterator[Any]:
             yield value
 
 
+def _same_numbers(first: list[Any], second: list[Any]) -> bool:
+    # A cache that the first trace has filled may change the program, and then there is nothing to compare.
+    if list(map(np.shape, first)) != list(map(np.shape, second)):
+        return True
+    return all(a is b or np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
+
+
+@cached
+def _key_type() -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(replicate_key, np.zeros(2, np.uint32), np.uint32(0))  # type: ignore[no-any-return]
+
+
+@cached
+def _poisson_calls(jaxpr: Any) -> tuple[int, int]:
+    """How many there are, and how many of them have rates that can be checked."""
+    return sum(map(_is_poisson, equations(jaxpr))), _reachable_poissons(jaxpr)
+
+
+def _draw(closure: Closure, root: Array, number: Array, values: Sequence[Any], valid: bool) -> tuple[list[Any], Array]:
+    """The traced leaves of one replicate's data, and its status. `valid` is the verdict on the other leaves."""
+    rates: list[Array] = []
+    args = [*closure.constants, replicate_key(root, number), *values]
+    leaves = interpret(closure.jaxpr, args, functools.partial(_open_calls, rates))
+    checks = [_is_finite(leaf) for leaf in leaves] + [jnp.all((rate >= 0) & jnp.isfinite(rate)) for rate in rates]
+    usable = functools.reduce(jnp.logical_and, checks, jnp.array(valid))
+    inexact = [(jnp.any(rate > POISSON_LIMIT), INEXACT_POISSON) for rate in rates]
+    return leaves, first_status((~usable, Status.INVALID_DATA), *inexact)
+
+
+_draw_one = staged(_draw)
+
+
+@staged
+def _draw_block(closure: Closure, root: Any, numbers: Any, values: list[Any], valid: bool) -> tuple[list[Any], Array]:
+    return jax.vmap(lambda number: _draw(closure, root, number, values, valid))(numbers)
+
+
 class Generator:
     """`generate(key, *values)` as it stood when the study began. What it returns untraced is never copied."""
 
     def __init__(self, generate: Callable[..., Any], values: Sequence[np.ndarray]) -> None:
-        key = jax.eval_shape(replicate_key, np.zeros(2, np.uint32), np.uint32(0))
-        (self._closed, kept), again = (
-            jax.make_jaxpr(lambda *args: PartlyTraced(_opened(generate(*args))), return_shape=True)(key, *values)
-            for _ in range(2)
-        )
-        first, second = list(_constants(self._closed, kept)), list(_constants(*again))
-        # A cache that the first trace has filled may change the program, and then there is nothing to compare.
-        comparable = list(map(np.shape, first)) == list(map(np.shape, second))
-        self.is_repeatable = not comparable or all(
-            a is b or np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True)
-        )
-        self._treedef: Any = jax.tree.structure(kept)
-        jaxpr = self._closed.jaxpr
-        read = [*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars)]
-        self.is_random = any(v is jaxpr.invars[0] for v in read)
-        self.calls_poisson = any(_is_poisson(eqn) or _hides_poisson(eqn) for eqn in jaxpr.eqns)
-        self.size = sum(aval.size for aval in self._closed.out_avals)
+        def traced() -> tuple[ClosedJaxpr, PartlyTraced[Any]]:
+            tracer = jax.make_jaxpr(lambda *args: PartlyTraced(_opened(generate(*args))), return_shape=True)
+            return tracer(_key_type(), *values)
 
-    def draw(self, root: Array, number: Array, values: Sequence[Any]) -> tuple[PartlyTraced[Any], Array]:
-        """The data of one replicate, and a status that is not OK if they are unusable."""
-        rates: list[Any] = []
-        kept = self._treedef.unflatten(_evaluate(self._closed, [replicate_key(root, number), *values], rates))
-        if any(rate is None for rate in rates):
+        closed, kept = traced()
+        self.jaxpr, self.shapes = closed, kept.value
+        self.is_repeatable = _same_numbers(list(_constants(closed, kept)), list(_constants(*traced())))
+        self._treedef: Any = jax.tree.structure(kept)
+        self._closure = as_closure(closed, jax.tree.structure(closed.out_avals), rules=False)
+        self._valid = all(bool(_is_finite(leaf)) for leaf in jax.tree.leaves(kept.value))
+        read = [*closed.jaxpr.outvars, *(var for eqn in closed.jaxpr.eqns for var in eqn.invars)]
+        self.is_random = any(var is closed.jaxpr.invars[0] for var in read)
+        self.size = sum(aval.size for aval in closed.out_avals)
+        calls, checked = _poisson_calls(self._closure.jaxpr)
+        self.calls_poisson = calls > 0
+        if calls > checked:
             warnings.warn(
                 "The generator calls jax.random.poisson inside a loop or a branch, where its rates cannot be "
                 f"checked. It is wrong for rates above {POISSON_LIMIT:,.0f}; ap.random.poisson is right for all.",
                 stacklevel=2,
             )
-        rates = [rate for rate in rates if rate is not None]
-        checks = [_is_finite(leaf) for leaf in jax.tree.leaves(kept.value)]
-        checks += [jnp.all((rate >= 0) & jnp.isfinite(rate)) for rate in rates]
-        valid = functools.reduce(jnp.logical_and, checks, jnp.array(True))
-        inexact = [(jnp.any(rate > POISSON_LIMIT), INEXACT_POISSON) for rate in rates]
-        return kept, first_status((~valid, Status.INVALID_DATA), *inexact)
+
+    def draw(self, root: Array, number: Array, values: Sequence[Any]) -> tuple[PartlyTraced[Any], Array]:
+        """The data of one replicate, and a status that is not OK if they are unusable."""
+        leaves, status = _draw_one(self._closure, root, number, values, self._valid)
+        return self._treedef.unflatten(leaves), status
 
     def data_sets(
         self, root: np.ndarray, numbers: range, values: Sequence[np.ndarray], block: int
@@ -149,12 +169,6 @@ class Generator:
         """Data and status of each replicate, as NumPy arrays. Blocks like the study's own give the same last bits."""
         for first in range(numbers.start, numbers.stop, block):
             some = np.resize(np.arange(first, min(first + block, numbers.stop), dtype=np.uint32), block)
-            kept, status = jax.tree.map(np.asarray, _draw_block(self, root, some, list(values)))
-            leaves = jax.tree.leaves(kept)
+            leaves, status = jax.tree.map(np.asarray, _draw_block(self._closure, root, some, list(values), self._valid))
             for i in range(min(block, numbers.stop - first)):
                 yield self._treedef.unflatten([leaf[i].copy() for leaf in leaves]), int(status[i])
-
-
-@staged
-def _draw_block(generator: Generator, root: Any, numbers: Any, values: list[Any]) -> tuple[PartlyTraced[Any], Array]:
-    return jax.vmap(lambda number: generator.draw(root, number, values))(numbers)

@@ -1,14 +1,12 @@
 """The mean of a random vector at each of several parameter values, without keeping the replicates."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from jax import Array
 
-from .._compiling.cache import Cache
 from .._compiling.precision import require_float64
 from .engine import Engine
 from .measures import mean_from
@@ -16,16 +14,13 @@ from .streams import MAX_REPS, replicate_key, stream_roots
 from .tally import merge, moments
 from .workers import run_chunks
 
-_ENGINES: Cache[Engine] = Cache(16)
-
 
 def simulated_means(
-    draw: Callable[[Array, Array, Array], Array], points: np.ndarray, reps: int, seed: int, source: Any, key: Hashable
+    draw: Callable[[Array, Array, Array], Array], points: np.ndarray, reps: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Means of `draw(data_key, other_key, point)` and their Monte Carlo errors, a row for each point.
 
-    Every point sees the same keys. The compiled code is reused while `source` and `key`, which must hold all
-    that `draw` depends on, are unchanged.
+    Every point sees the same keys.
     """
     require_float64()
     if not isinstance(reps, Integral) or not 2 <= reps <= MAX_REPS:
@@ -35,9 +30,7 @@ def simulated_means(
     def replicate(number: Array, roots: Array, point: Array) -> Array:
         return draw(replicate_key(roots[0], number), replicate_key(roots[1], number), point)
 
-    engine = _ENGINES.fetch(
-        source, (key, points.shape[1:]), lambda: Engine(replicate, [roots, points[0]]), lambda _: True
-    )
+    engine = Engine(replicate, [roots, points[0]])
 
     def at(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         tallies = (moments(rows.T) for _, rows in run_chunks(engine, [roots, point], reps))

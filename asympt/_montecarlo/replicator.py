@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._compiling.cache import Cache, fingerprint
 from .._derivatives.mistakes import TRACING_ERRORS
 from .._solving.status import Status
 from .engine import Engine
@@ -90,36 +89,23 @@ class Replicator:
         self.engine = Engine(replicate, [np.zeros((2, 2), np.uint32), *values]) if estimators else None
 
 
-_REPLICATORS: Cache[Replicator] = Cache(32)
-# A grid may have more programs than the first cache holds.
-_GRIDS: Cache[dict[Hashable, Replicator]] = Cache(4)
-
-
-def _traced_types(cell: Cell) -> Hashable:
-    return tuple((name, value.shape, value.dtype) for name, value in cell.traced.items())
+def _identity(value: Any) -> Hashable:
+    """Equal only for static values that no function can tell apart. Two functions may have the same label."""
+    if type(value) is tuple:
+        return tuple(map(_identity, value))
+    return (type(value), repr(value)) if type(value) in (int, float, str) else id(value)
 
 
 def replicators_for(
     generate: Callable[..., Any], estimators: Mapping[str, Callable[..., Any]], level: float, cells: Sequence[Cell]
 ) -> list[Replicator]:
-    """The program of each cell, traced only if no earlier study had the same one."""
-    # Labels will not tell static values apart, since two functions may have one name.
-    values = {id(value): value for cell in cells for value in cell.static.values()}
-    prints = {identity: fingerprint(value) or identity for identity, value in values.items()}
-    kinds = [(tuple((name, prints[id(v)]) for name, v in cell.static.items()), _traced_types(cell)) for cell in cells]
-    examples: dict[Hashable, Cell] = dict(zip(kinds, cells, strict=True))
-    functions = generate, dict(estimators)
+    """The program of each cell. Cells that differ only in traced values share one."""
 
-    def fetch(cell: Cell) -> Replicator:
-        key = level, _traced_types(cell)
-        return _REPLICATORS.fetch(
-            (functions, cell.static), key, lambda: Replicator(*functions, level, cell), lambda _: True
-        )
+    def kind(cell: Cell) -> Hashable:
+        types = tuple((name, value.shape, value.dtype) for name, value in cell.traced.items())
+        return tuple((name, _identity(value)) for name, value in cell.static.items()), types
 
-    replicators = _GRIDS.fetch(
-        (functions, [cell.static for cell in examples.values()]),
-        (level, *examples),
-        lambda: {kind: fetch(cell) for kind, cell in examples.items()},
-        lambda _: True,
-    )
+    kinds = [kind(cell) for cell in cells]
+    examples = dict(zip(kinds, cells, strict=True))
+    replicators = {kind: Replicator(generate, estimators, level, cell) for kind, cell in examples.items()}
     return [replicators[kind] for kind in kinds]

@@ -1,17 +1,21 @@
 """Traces a problem for one shape of parameters and rows, and finds or makes its program."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from .._compiling.cache import Cache
+from .._compiling.cache import CACHE
+from .._compiling.staging import is_traced
 from .._derivatives.mistakes import refuse_sum_over_sample
 from .._derivatives.tracing import Trace, trace
 from .._inputs.chart import Chart, make_chart
 from .._inputs.data import Column, Table
 from .._inputs.layout import Layout
+from .._jaxprs.digest import array_digest, lasting_digest
 from .problems import Problem
 from .program import Program, Source, analyse
 
@@ -33,18 +37,43 @@ def _check_shape(problem: Source, shape: Sequence[int], chart: Chart) -> None:
         raise ValueError(f"The {problem.role} returns {count} moments, too few for {size} parameters.")
 
 
-def _build(problem: Source, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
-    chart = make_chart(problem.constraints, layout)
-    traced, captured = trace(problem.function, layout, table, problem.role, whole=problem.whole_sample)
+class _SharedProgram(Program):
+    """A cached program as one caller holds it: equal to all others of that program, but pickled as its own `origin`.
+
+    The function that the program was first made from may be another one, and may have changed since.
+    """
+
+    __slots__ = ("origin",)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and vars(other) is vars(self)
+
+    def __hash__(self) -> int:
+        return id(vars(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored, (*self.origin, self.layout, (jax.__version__, _identify(self.trace)))
+
+
+def _shared(program: Program, source: Source) -> Program:
+    shared = object.__new__(_SharedProgram)
+    object.__setattr__(shared, "__dict__", vars(program))
+    object.__setattr__(shared, "origin", (source, program.origin[1]))
+    return shared
+
+
+def _identify(traced: Trace) -> list[str]:
+    return [lasting_digest(traced.jaxpr, lambda value: type(value).__name__), *map(array_digest, traced.constants)]
+
+
+def _build(problem: Source, layout: Layout, chart: Chart, traced: Trace, table: Table) -> Program:
     _check_shape(problem, traced.shape, chart)
-    if not problem.whole_sample and traced.reads:
-        refuse_sum_over_sample(traced.jaxpr, traced.constants, table, problem.role)
     if not traced.reads:
         raise ValueError(
             f"The {problem.role} does not use its second argument. It must compute from the data that it is "
             "given, not from arrays defined outside it."
         )
-    return analyse(problem, layout, chart, traced, _blank(table, traced, problem.whole_sample)), captured
+    return analyse(problem, layout, chart, traced, _blank(table, traced, problem.whole_sample))
 
 
 def _blank(table: Table, traced: Trace, whole: bool) -> Table:
@@ -54,21 +83,31 @@ def _blank(table: Table, traced: Trace, whole: bool) -> Table:
     return Table(table.treedef, tuple(Column(c.name, z, z.shape) for c, z in zip(table.columns, zeros, strict=True)))
 
 
-_PROGRAMS: Cache[tuple[Program, tuple[Any, ...]]] = Cache(256)
-
-
 def _fetch(source: Source, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
-    shapes = tuple(column.shape[0 if source.whole_sample else 1 :] for column in table.columns)
-    key = source[2:], layout, table.treedef, shapes
-    return _PROGRAMS.fetch(source[:2], key, lambda: _build(source, layout, table), keep=lambda built: not built[1])
+    chart = make_chart(source.constraints, layout)
+    traced, captured = trace(source.function, layout, table, source.role, whole=source.whole_sample)
+    if not source.whole_sample and traced.reads:
+        outside = [*traced.constants, *(value for value in captured if not is_traced(value))]
+        refuse_sum_over_sample(traced.jaxpr, outside, table, source.role)
+    box = chart.lower.tobytes(), chart.upper.tobytes(), tuple(piece.domain for piece in chart.pieces)
+    key = Program, traced, source[2:], layout, table.treedef, box
+    return _shared(CACHE.fetch(key, lambda: _build(source, layout, chart, traced, table)), source), captured
 
 
-def restored(source: Source, table: Table, layout: Layout) -> Program:
-    return _fetch(source, layout, table)[0]
+def restored(source: Source, table: Table, layout: Layout, was: tuple[str, list[str]] | None = None) -> Program:
+    """A pickled program, traced again. `was` has the version of JAX that traced it first, and what that gave."""
+    program = _fetch(source, layout, table)[0]
+    if was is not None and was[0] == jax.__version__ and was[1] != _identify(program.trace):
+        warnings.warn(
+            f"The {source.role}, or something that it reads, has changed since this object was made. Its stored "
+            "numbers stand, but whatever is computed from it now, such as a test, would use the changed function.",
+            stacklevel=2,
+        )
+    return program
 
 
 def prepare(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
-    """The program, and the traced values that the problem's function closes over."""
+    """The program of the problem's function as it is now, and the traced or large values that it closes over."""
     if not isinstance(problem, Problem):
         raise TypeError(
             f"The problem must be an ap.Model, ap.Criterion, ap.Equations or the like, not {problem!r}. "

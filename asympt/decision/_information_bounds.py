@@ -196,7 +196,7 @@ def van_trees(
         aim = lambda t: t if target is None else jnp.asarray(ravel(target(layout.unravel(t)), "target")[0])
         return *information(theta), jax.jacfwd(aim)(theta)
 
-    closure = close(integrand, rules[0].points[0], source=(model, target, data), key=("van Trees", layout))
+    closure = close(integrand, rules[0].points[0])
     bounds = []
     for rule in rules:
         mean, noise, slope = _averages(closure, rule, information)

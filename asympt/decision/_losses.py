@@ -53,7 +53,7 @@ def _pairs(fn: Closure, points: Any, actions: Any) -> Array:
 @must_trace("function")
 def on_grid(fn: Callable[[Any], Any], points: np.ndarray, layout: Layout) -> Any:
     """`fn` at each point, stacked."""
-    closure = close(lambda theta: fn(layout.unravel(theta)), points[0], source=fn, key=("on grid", layout))
+    closure = close(lambda theta: fn(layout.unravel(theta)), points[0])
     return jax.tree.map(np.asarray, map_rows(closure, points))
 
 
@@ -75,7 +75,7 @@ def loss_table(
     def of_pair(theta: Array, action: Array) -> Array:
         return loss_value(loss, target, layout.unravel(theta), form.unravel(action))
 
-    closure = close(of_pair, points[0], choices[0], source=(loss, target), key=("loss", layout, form))
+    closure = close(of_pair, points[0], choices[0])
     return as_numbers(_pairs(closure, points, choices), "loss", 2), choices, form
 
 

@@ -77,13 +77,11 @@ def _action(rule: Rule, data: Any) -> Any:
 def _closures(family: Family, rules: Sequence[Rule], loss: Loss, target: Target) -> tuple[Closure, Closure]:
     """From a sample to the rules' actions; and from θ and those to their losses, and for two the difference."""
     sample = jax.tree.map(lambda row: jax.ShapeDtypeStruct((family.n, *row.shape), row.dtype), family.law.row)
-    act = close(lambda data: [_action(rule, data) for rule in rules], sample, source=rules, key="actions")
+    act = close(lambda data: [_action(rule, data) for rule in rules], sample)
     return act, close(
         lambda theta, actions: _losses(loss, target, family.layout.unravel(theta), actions),
         family.points[0],
         act.shapes,
-        source=(loss, target),
-        key=("losses", family.layout),
     )
 
 
@@ -184,9 +182,7 @@ def _risks(
             data = drawn_at(law, theta).draw(key, n)
             return _losses(loss, target, layout.unravel(theta), [_action(rule, data) for rule in rules])
 
-        source = law.model, jax.tree.leaves(law.covariates), rules, loss, target
-        key = "risk", layout, n, jax.tree.structure(law.covariates), law.treedef
-        found = *simulated_means(draw, family.points, reps, seed, source, key), "simulation"
+        found = *simulated_means(draw, family.points, reps, seed), "simulation"
     means, errors, used = found
     if np.isnan(means).any():
         where = family.points[np.isnan(means).any(1)][0]

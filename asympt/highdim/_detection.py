@@ -74,9 +74,8 @@ def risk_of_test(
         return jnp.concatenate([*parts, (value < 0) | (value > 1)]).astype(float)
 
     # The null has a stream of its own, so that the errors of the two rates add in squares.
-    source, key = (test, generate), ("test", layout, alpha)
-    size, size_error = simulated_means(draw, origin, reps, 2 * whole_number(seed, "seed", 0), source, key)
-    misses, errors = simulated_means(draw, points, reps, 2 * seed + 1, source, key)
+    size, size_error = simulated_means(draw, origin, reps, 2 * whole_number(seed, "seed", 0))
+    misses, errors = simulated_means(draw, points, reps, 2 * seed + 1)
     if size[0, 3] or misses[:, 3].any():
         raise ValueError("`test` returned a number outside [0, 1]. It must give a decision, not a statistic.")
     worst = int(misses[:, 1].argmax())

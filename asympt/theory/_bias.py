@@ -72,7 +72,7 @@ def _first_order(model: Model, theta: Any, target: Target, covariates: Any) -> t
         raise ValueError("The bias of order 1/n needs quadrature, so the model must have a `support`.")
     function = lambda flat: layout.unravel(flat) if target is None else target(layout.unravel(flat))
     with must_trace("target"):
-        closure = close(function, law.theta, source=[target], key=(layout, "bias"))
+        closure = close(function, law.theta)
     bias, mass = _bias(law, terms, law.theta, closure)
     if is_eager():
         require_unit_mass(mass)

@@ -97,7 +97,7 @@ def _rejections(
             return jnp.stack([value[0], False]).astype(float)
         return jnp.stack([value[0] <= alpha, (value[0] < 0) | (value[0] > 1)]).astype(float)
 
-    means, errors = simulated_means(rejects, np.array(points), reps, seed, (test, law), ("power", n, alpha))
+    means, errors = simulated_means(rejects, np.array(points), reps, seed)
     if means[:, 1].any():
         raise ValueError("The test returned a p-value outside [0, 1]. With `n`, give a test rather than a statistic.")
     return means[:, 0], errors[:, 0]

@@ -7,20 +7,15 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from .._compiling.cache import Cache
-from .._compiling.staging import is_traced
 from .._inputs.arguments import parameter_grid
 from .._inputs.chart import Chart
 from .._inputs.layout import Layout, ravel
-from .._laws.density import flat_parameters
 from .._laws.model import Model
-from .._laws.model_law import ModelLaw
+from .._laws.model_law import ModelLaw, law_without_draws
 from ..decision._family import drawn_at, require_model
 from ._geometry import is_inside, require_tangent
 
 Source = Callable[[Array, int, Any], Any]
-
-_LAWS: Cache[ModelLaw] = Cache(16)
 
 
 def one_shift(layout: Layout, h: Any, what: str = "h") -> np.ndarray:
@@ -72,12 +67,9 @@ def moved(law: ModelLaw, theta: np.ndarray) -> ModelLaw:
 
 
 def sampling_law(model: Model, theta: Any, covariates: Any) -> ModelLaw:
-    """The law to draw from. Repeated calls differ only in its θ, so a study that traces θ is not compiled again."""
+    """The law to draw from."""
     require_model(model)
-    flat, layout = flat_parameters(model, theta)
-    build = lambda: drawn_at(model.at(theta, covariates), flat)
-    law = _LAWS.fetch((model, covariates), layout, build, keep=lambda built: not is_traced(built))
-    return drawn_at(law, flat)
+    return law_without_draws(model, theta, covariates)
 
 
 def traced_source(law: ModelLaw) -> Source:

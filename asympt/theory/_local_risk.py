@@ -170,13 +170,13 @@ def limit_risk(
     scaled = _scaled_loss(loss, target, math.sqrt(n))
     of_pair = lambda theta, estimate: scaled(layout.unravel(theta), rule(layout.unravel(estimate)))
     with must_trace("rule or target"):
-        closure = close(of_pair, best.flat, best.flat, source=(rule, scaled), key=("limit risk", layout))
+        closure = close(of_pair, best.flat, best.flat)
     if root.shape[1] == 1:
         found = [standard_normal().expect(_LossOfNoise(closure, point, root)) for point in points]
         risks, errors = np.array([(one.value, one.error) for one in found]).T
     else:
         draw = lambda key, _, theta: _LossOfNoise(closure, theta, root)(jax.random.normal(key, root.shape[1:]))[None]
-        means = simulated_means(draw, points, reps, seed, (rule, scaled, root), ("limit risk", layout))
+        means = simulated_means(draw, points, reps, seed)
         risks, errors = (x[:, 0] for x in means)
     if np.isnan(risks).any():
         raise ValueError("The risk is infinite, or the rule is not finite at some values of the estimate.")

@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import asympt as ap
+from asympt._compiling import tuning
 
 RNG = np.random.default_rng(0)
 X = np.column_stack([np.ones(40), RNG.normal(size=(40, 2))])
@@ -66,18 +67,11 @@ def test_one_step_failures():
         assert not ap.one_step(CAUCHY, [-3, 3], 0.1).ok
 
 
-def test_a_refit_traces_and_compiles_nothing(caplog):
-    traces = []
-
-    def logpdf(mu, y):
-        traces.append(1)
-        return -jnp.log(jnp.cosh(y - mu))
-
-    ap.fit(ap.Model(logpdf), RNG.normal(size=100), 0.0)
-    with jax.log_compiles():
-        for n in (100, 101, 130):
-            ap.fit(ap.Model(logpdf), RNG.normal(size=n), 1)
-    assert len(traces) == 1 and not caplog.records
+def test_a_refit_compiles_nothing(monkeypatch):
+    ap.fit(ap.Model(lambda mu, y: -jnp.log(jnp.cosh(y - mu))), RNG.normal(size=100), 0.0)
+    monkeypatch.setattr(tuning, "compile_tuned", lambda *args, **options: pytest.fail("compiled again"))
+    for n in (100, 101, 130):
+        assert ap.fit(ap.Model(lambda mu, y: -jnp.log(jnp.cosh(y - mu))), RNG.normal(size=n), 1).ok
 
 
 def test_a_changed_global_or_array_is_seen():
