@@ -14,7 +14,8 @@ from .outcome import Shape
 from .results import CellResult
 from .tally import Scheme
 
-FORMAT = 1
+# A saved study has not changed since format 1. A checkpoint of format 2 also has a record of its program.
+FORMAT, CHECKPOINT_FORMAT = 1, 2
 
 Header = dict[str, Any]
 
@@ -54,14 +55,14 @@ def scheme_of(header: Header) -> Scheme:
     return Scheme(shapes, truth, header["level"], tuple(header["losses"]))
 
 
-def parse(text: bytes, path: Path) -> Header:
+def parse(text: bytes, path: Path, newest: int = CHECKPOINT_FORMAT) -> Header:
     try:
         header = json.loads(text)
         version = header["format"]
     except (ValueError, TypeError, KeyError) as error:
         raise Damaged(f"{path} is damaged, or is not part of a study.") from error
-    if version != FORMAT:
-        raise ValueError(f"{path} has format {version}, and this version of asympt reads format {FORMAT}. Upgrade it.")
+    if version not in range(1, newest + 1):
+        raise ValueError(f"{path} has format {version}, and this version of asympt reads up to {newest}. Upgrade it.")
     return dict(header)
 
 
@@ -120,7 +121,7 @@ def save_results(path: Path, results: Sequence[CellResult], seed: int, seconds: 
 
 def load_results(path: Path) -> tuple[list[CellResult], int, float]:
     text, arrays = read_archive(path)
-    header = parse(text, path)
+    header = {} if "range" in arrays else parse(text, path, FORMAT)
     if "cells" not in header:
         raise ValueError(f"{path} is one chunk of a checkpoint. Open the checkpoint's folder instead.")
     results = [

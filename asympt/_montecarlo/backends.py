@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from .._compiling.cache import Cache
 from .._compiling.precision import require_float64
 from .experiment import Experiment
+from .program_record import require_same_on_worker, summary_of
 from .workers import BlockLayout, ThreadDevices, available_cores, in_threads, local_devices, thread_devices
 
 T = TypeVar("T")
@@ -76,7 +77,11 @@ def _work(token: str, packed: bytes, fn: Callable[..., T], *args: Any, threads: 
     require_float64()
 
     def receive() -> tuple[ThreadDevices, Experiment]:
-        return ThreadDevices(_start_devices(threads)), cloudpickle.loads(packed)
+        devices = ThreadDevices(_start_devices(threads))
+        experiment, expected = cloudpickle.loads(packed)
+        if expected:
+            require_same_on_worker(experiment, expected)
+        return devices, experiment
 
     with _RECEIVING:
         devices, experiment = _RECEIVED.fetch(token, receive)
@@ -96,7 +101,7 @@ class Remote(Backend):
         from .packing import pack
 
         try:
-            self._packed: Any = pack(experiment)
+            self._packed: Any = pack(experiment, lambda: summary_of(experiment))
         except Exception as error:
             raise TypeError(f"The study's functions refer to something that workers cannot be sent: {error}") from error
         # Workers unpack and trace each study anew, even one that has the same bytes as an earlier one.

@@ -4,20 +4,23 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .archive import Header, header_of
+from .archive import CHECKPOINT_FORMAT, Header, header_of
 from .backends import Backend
 from .experiment import Experiment
 from .folder import CellFolder, cell_folders, folder_name
+from .program_record import Programs, is_comparable
 from .replay import cell_differences, replay, setting_differences
 from .results import CellResult
 from .workers import BlockLayout
 
+_IF_HARMLESS = " If the change alters no result, pass allow_changed_program=True."
 
-def _require_none(differences: Iterator[str], checkpoint: Path) -> None:
+
+def _require_none(differences: Iterator[str], checkpoint: Path, remedy: str = "") -> None:
     if difference := next(differences, None):
         raise ValueError(
             f"The checkpoint {checkpoint} is from another study: {difference}. It has been left as it was, and "
-            "ap.load_study opens its results. Choose another folder, or delete this one to start again."
+            f"ap.load_study opens its results. Choose another folder, or delete this one to start again.{remedy}"
         )
 
 
@@ -34,6 +37,7 @@ def open_checkpoint(
     results: Sequence[CellResult],
     layouts: Sequence[BlockLayout],
     reps: int,
+    allow_changed_program: bool,
 ) -> tuple[list[CellFolder], list[BlockLayout]]:
     """Each cell's folder and layout. Nothing is written until all that is stored has been checked."""
     if checkpoint.exists() and not checkpoint.is_dir():
@@ -46,18 +50,25 @@ def open_checkpoint(
         if folder.header is not None:
             _require_none(setting_differences(folder.header, headers[0]), checkpoint)
     replays = backend.map(lambda i: backend.call(replay, i, layouts[i].block), range(len(headers)))
-    for header, layout, found in zip(headers, layouts, replays, strict=True):
-        header |= {"reps": reps, "layout": layout._asdict(), "replay": found}
+    programs = Programs(experiment)
+    for i, (header, layout, found) in enumerate(zip(headers, layouts, replays, strict=True)):
+        header |= {"format": CHECKPOINT_FORMAT, "reps": reps, "layout": layout._asdict(), "replay": found}
+        header["program"] = programs.record(i)
 
     def check(stored: Header | None, header: Header) -> None:
         if stored is not None:
             differences = itertools.chain(setting_differences(stored, header), cell_differences(stored, header))
             _require_none(differences, checkpoint)
+            if not allow_changed_program:
+                _require_none(programs.differences(stored, header["program"]), checkpoint, _IF_HARMLESS)
 
     names = [folder_name(cell.labels) for cell in experiment.cells]
     folders = [existing.get(name) or CellFolder(checkpoint / name) for name in names]
     for folder, header in zip(folders, headers, strict=True):
         check(folder.header, header)
+    if not allow_changed_program and not any(is_comparable(folder.header) for folder in folders):
+        others = [folder.header for folder in existing.values() if folder.header is not None]
+        _require_none(programs.differences_elsewhere(others), checkpoint, _IF_HARMLESS)
     # All jobs claim cells in one order, so that of two different studies the slower stops before it has written.
     for i in sorted(range(len(names)), key=names.__getitem__):
         unclaimed, folders[i] = folders[i].header is None, folders[i].claim(headers[i])

@@ -14,6 +14,7 @@ from .external import TRIALS, Call, External, external_row, failed_row, find_sha
 from .generator import POISSON_LIMIT, unpacked
 from .grid import Cell, in_cell, names_wanted
 from .outcome import INEXACT_POISSON, Shape, split_rows
+from .python_code import code_hashes
 from .replicator import replicators_for
 from .streams import replicate_key, stream_roots
 from .tally import Loss, Scheme
@@ -45,6 +46,7 @@ class Experiment:
         self.seed, self.level, self.keeps_rows, self.losses = seed, level, keeps_rows, losses
         self.roots = [stream_roots(seed, cell.labels) for cell in cells]
         self.external = {name: e for name, e in estimators.items() if isinstance(e, External)}
+        self.compiled = {name: e for name, e in estimators.items() if name not in self.external}
         factors = list(cells[0].labels)
         self._wanted = {
             name: names_wanted(e.function, [*factors, "key", "rng"], f"Estimator {name!r}")
@@ -64,19 +66,25 @@ class Experiment:
                 "The generator gives different data for the same key, as it does if it draws from NumPy. Such numbers "
                 "would be the same in every replicate. Draw them from the key, or outside if they are a fixed design."
             )
+        before = self.hash_external()
         known, self.schemes = Truth(truth), []
         for i, cell in enumerate(cells):
             shapes = {name: self._shape(i, name) for name in estimators}
             self.schemes.append(Scheme(shapes, known.of_cell(cell, shapes), level, tuple(losses)))
         known.require_all_matched()
+        # Each external estimator has now been called. What that changed, such as a counter, is not part of its program.
+        self.external_code = dict(sorted(before.items() & self.hash_external().items()))
         if unused := [name for name in factors if name not in used | known.factors_used]:
             raise ValueError(
                 f"`grid` has the factor {unused[0]!r}, but neither the generator nor an estimator names it."
             )
 
+    def hash_external(self) -> dict[str, str]:
+        found = [code_hashes(e.function, f"estimator {name!r}") for name, e in self.external.items()]
+        return {path: value for hashes in found for path, value in hashes.items()}
+
     def _trace(self) -> None:
-        compiled = {name: e for name, e in self.estimators.items() if name not in self.external}
-        self.replicators = replicators_for(self.generate, compiled, self.level, self.cells)
+        self.replicators = replicators_for(self.generate, self.compiled, self.level, self.cells)
         self._runners = Cache(_RUNNERS)
 
     def __getstate__(self) -> dict[str, Any]:

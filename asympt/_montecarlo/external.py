@@ -30,6 +30,16 @@ class External:
     for the replicate too. It may return whatever a JAX estimator may, a pandas Series, a statsmodels result, or a
     fitted scikit-learn model that has `coef_`. An exception, or scikit-learn's `ConvergenceWarning`, counts as a
     failed replicate.
+
+    Args:
+        function: takes one data set, and returns the estimate.
+
+    Example:
+        >>> import jax, numpy as np, asympt as ap
+        >>> trimmed = ap.External(lambda y: np.sort(y)[2:-2].mean())
+        >>> study = ap.simulate(lambda key: jax.random.normal(key, (20,)), {"trimmed": trimmed}, reps=10)
+        >>> study.estimates["trimmed"].shape
+        (10, 1)
     """
 
     function: Callable[..., Any]

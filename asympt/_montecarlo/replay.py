@@ -1,6 +1,6 @@
 """Decides whether a checkpoint belongs to a study, by running a few of its replicates again.
 
-A program's text would miss the arrays that it captures, and would change with every upgrade.
+Unlike the digests of `program_record`, this still works after an upgrade.
 """
 
 from collections.abc import Iterator

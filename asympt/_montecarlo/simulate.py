@@ -37,7 +37,9 @@ _TYPICAL_NEED = 100_000
 class _Run:
     """Brings cells up to a number of replicates. Chunks are merged in order, whenever they finish."""
 
-    def __init__(self, experiment: Experiment, backend: Backend, reps: int, checkpoint: Path | None) -> None:
+    def __init__(
+        self, experiment: Experiment, backend: Backend, reps: int, checkpoint: Path | None, allow_changed_program: bool
+    ) -> None:
         self._experiment, self._backend, self._folders = experiment, backend, None
         self.results = [
             CellResult(
@@ -52,7 +54,7 @@ class _Run:
         self._layouts = [chosen[replicator] for replicator in experiment.replicators]
         if checkpoint is not None:
             self._folders, self._layouts = open_checkpoint(
-                checkpoint, experiment, backend, self.results, self._layouts, reps
+                checkpoint, experiment, backend, self.results, self._layouts, reps, allow_changed_program
             )
         backend.compile(self._layouts)
 
@@ -158,6 +160,7 @@ def simulate(
     seed: int = 0,
     level: float = 0.95,
     checkpoint: str | os.PathLike[str] | None = None,
+    allow_changed_program: bool = False,
     executor: Any = None,
     keep: Literal["all", "summary"] = "all",
     mcse: Mapping[str, float] | None = None,
@@ -179,14 +182,27 @@ def simulate(
         truth: true values, matched to parameters by name; a dict of those by estimator; or a function of the
             cell's values that gives either.
         grid: a dict of lists, which are crossed, or a list of dicts, one for each cell.
+        seed: a whole number, from which the keys of all replicates are derived.
         level: of intervals. Tests reject when p ≤ 1 − level.
         checkpoint: a folder in which finished chunks are stored, and from which the same call resumes.
+        allow_changed_program: resumes a checkpoint although the generator, an estimator or something that they read
+            has changed. You then vouch that the change alters no result; the first replicates are still compared.
         executor: a `concurrent.futures.Executor` or a Dask client. By default all local cores or GPUs are used.
         keep: "summary" keeps no single replicate, so that memory does not grow with `reps`.
         mcse: Monte Carlo errors at which a cell stops, such as `{"coverage": 0.002}`.
         losses: functions of (reps, d) estimates and the (d,) truth, by name, whose means join the summary.
         static, traced: factors to compile in or to trace. By default floats are traced and all others static.
         progress: whether to show a progress bar. By default it appears on long runs.
+
+    Returns:
+        A `Study`, whose `summary()` has the bias, spread, coverage and power, each with its Monte Carlo error.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> generate = lambda key, n: jax.random.normal(key, (n,))
+        >>> study = ap.simulate(generate, {"mean": lambda y: y.mean()}, reps=4000, truth=0.0, grid={"n": [25, 100]})
+        >>> study.summary().emp_se.round(1).tolist()
+        [0.2, 0.1]
     """
     require_float64()
     check_level(level)
@@ -200,7 +216,13 @@ def simulate(
         require_room(reps * sum(scheme.width for scheme in experiment.schemes))
 
     folder = None if checkpoint is None else Path(checkpoint).expanduser()
-    run = _Run(experiment, choose_backend(experiment, executor), min(reps, _TYPICAL_NEED) if mcse else reps, folder)
+    run = _Run(
+        experiment,
+        choose_backend(experiment, executor),
+        min(reps, _TYPICAL_NEED) if mcse else reps,
+        folder,
+        allow_changed_program,
+    )
     goals, began = dict.fromkeys(range(len(cells)), min(reps, _FIRST_ROUND) if mcse else reps), time.perf_counter()
     with contextlib.closing(Progress(progress)) as bar:
         while goals:

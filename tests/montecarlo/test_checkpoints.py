@@ -72,7 +72,7 @@ def test_damaged_files_lose_only_their_own_replicates(tmp_path, keep, computed, 
     # The stored layout holds on a machine with other cores.
     monkeypatch.setattr(workers, "available_cores", lambda: 11)
     assert_same(run(tmp_path, keep=keep), expected)
-    assert len(computed) == 4 and sum(map(len, computed)) == lost and json.loads(header.read_text())["format"] == 1
+    assert len(computed) == 4 and sum(map(len, computed)) == lost and json.loads(header.read_text())["format"] == 2
     assert_same(ap.load_study(tmp_path), expected)
 
 
