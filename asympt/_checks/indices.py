@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._compiling import batching
-from .._compiling.staging import is_eager, staged
+from .._compiling.staging import staged
 from .._derivatives.indexing import Stray, changed_by_strays, find_stray, has_indexing
 from .._inputs.data import list_rows
 from .._solving.objective import Objective
@@ -80,5 +80,7 @@ def refuse_stray_indices(objective: Objective, theta: Any, n: int) -> None:
 
 
 def refuse_indices_past_end(objective: Objective, theta: Any, n: int) -> None:
-    if is_eager():
-        refuse_stray_indices(objective, theta, n)
+    """The former name of `audit.refuse_misread_data`."""
+    from .audit import refuse_misread_data
+
+    refuse_misread_data(objective, theta, n)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._checks.audit import misreads_data, refuse_misread_data
 from .._checks.integrals import integration_errors, with_integration_verdict
 from .._compiling.cache import ByIdentity
 from .._compiling.precision import EPS
@@ -45,13 +46,15 @@ class _Totals(NamedTuple):
     n: Array
     mass: Array
     integration: tuple[Array, Array] | None
+    misread: Array
 
 
 @staged
 def _add_batch(totals: _Totals | None, objective: Objective, u: Any) -> _Totals:
     theta = objective.program.chart.natural(u)
     passes, errors = objective.passes(), integration_errors(objective, theta)
-    batch = _Totals(passes(theta), passes.meat(theta), objective.count, objective.mass, errors)
+    misread = jnp.asarray(misreads_data(objective, u, u), int)
+    batch = _Totals(passes(theta), passes.meat(theta), objective.count, objective.mass, errors, misread)
     return batch if totals is None else jax.tree.map(jnp.add, totals, batch)
 
 
@@ -85,6 +88,9 @@ def _update(optimiser: ByIdentity[Any], task: Task, z: Array, state: Any) -> tup
 @staged
 def _report(task: Task, solution: Solution, totals: _Totals, covariance: Covariance) -> tuple[Array, Array]:
     solution = with_integration_verdict(task.objective.program, solution, totals.integration, totals.n, totals.mass)
+    solution = solution._replace(
+        status=first_status((totals.misread > 0, Status.INVALID_DATA), (True, solution.status))
+    )
     # These covariances need only the solution and the number of observations, which one weighted row can carry.
     row = tuple(column[:1] for column in task.objective.columns)
     counted = dataclasses.replace(task.objective, columns=row, weights=totals.n[None], sampling=False)
@@ -131,15 +137,22 @@ def _tables(batches: Any) -> Iterator[tuple[int, Table]]:
             continue
 
 
-def _objectives(inputs: FitInputs, batches: Any) -> Iterator[tuple[Objective, int]]:
-    """Each batch's objective, and its number of rows before padding."""
+def _column_names(table: Table) -> list[str]:
+    return [column.name for column in table.columns]
+
+
+def _objectives(inputs: FitInputs, batches: Any, checked_at: Any = None) -> Iterator[tuple[Objective, int]]:
+    """Each batch's objective, and its number of rows before padding. `checked_at` is a θ at which to refuse faults."""
     program, found = inputs.task.objective.program, False
     for number, table in _tables(batches):
         try:
-            if table.treedef != inputs.table.treedef:
+            if _column_names(table) != _column_names(inputs.table):
                 raise ValueError("Its columns are not those of the first batch.")
             inputs.problem.check_data(table)
-            yield make_objective(inputs.problem, program.layout, table, inputs.weights), table.n
+            objective = make_objective(inputs.problem, program.layout, table, inputs.weights)
+            if checked_at is not None:
+                refuse_misread_data(objective, checked_at, table.n)
+            yield objective, table.n
         except (TypeError, ValueError) as error:
             raise type(error)(f"In batch {number}: {error}") from error
         found = True
@@ -261,6 +274,11 @@ def fit_batches(
         raise ValueError(f"The {problem.role} has kinks or jumps, so its bread cannot be summed over batches.")
 
     read = functools.partial(_objectives, inputs, batches)
-    u = _from_sample(task, _random_rows(read(), sample)) if solver is None else _from_optimiser(task, read(), solver)
+    checked = read(task.chart.natural(task.start))
+    u = _from_sample(task, _random_rows(checked, sample)) if solver is None else _from_optimiser(task, checked, solver)
     solution, totals, passes = _newton_passes(task, read, np.asarray(u))
+    if totals.misread:
+        # One more reading finds the batch and the rows, and raises.
+        for _ in read(solution.theta):
+            pass
     return warned(BatchFit(inputs, solution, totals, covariance, passes + 1))

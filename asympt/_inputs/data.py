@@ -1,5 +1,6 @@
 """Data as users hold it, seen as a table of columns that are converted and checked only when read."""
 
+import copy
 import functools
 import os
 from collections import OrderedDict
@@ -18,6 +19,7 @@ from .layout import not_found, path_keys, path_name
 
 # The column of grouped data that tells a group's own rows from its padding.
 MASK = "mask"
+_ROWS_SHOWN = 5
 
 
 class NoRows(ValueError):
@@ -43,11 +45,13 @@ def _is_column(x: Any) -> bool:
     return type(x) is tuple and (not x or _is_cell(x[0]))
 
 
-def list_rows(mask: Any) -> str:
+def list_rows(mask: Any, unit: str = "row") -> str:
     """`rows 3, 7 and 12`, counted from 0, for the rows in which `mask` holds anywhere."""
     rows = np.flatnonzero(np.reshape(mask, (len(mask), -1)).any(axis=1))
-    shown = [str(row) for row in rows[:5]] + [f"{len(rows) - 5:,} more"] * (len(rows) > 5)
-    return f"row {shown[0]}" if len(shown) == 1 else f"rows {', '.join(shown[:-1])} and {shown[-1]}"
+    shown = [str(row) for row in rows[:_ROWS_SHOWN]]
+    if len(rows) > _ROWS_SHOWN:
+        shown.append(f"{len(rows) - _ROWS_SHOWN:,} more")
+    return f"{unit} {shown[0]}" if len(shown) == 1 else f"{unit}s {', '.join(shown[:-1])} and {shown[-1]}"
 
 
 def _series_values(series: Any, name: str, labels: bool) -> np.ndarray:
@@ -224,7 +228,7 @@ class Data:
         if not isinstance(table.tree, dict):
             raise TypeError("`Data` needs a data frame or a dict of columns.")
         ones = Column("const", np.broadcast_to(1.0, table.n), (table.n,))
-        self.columns: dict[Any, Any] = dict(table.tree)
+        self.columns: dict[Any, Any] = copy.copy(table.tree)
         for key, names in vectors.items():
             if isinstance(names, str):
                 self.columns[key] = table.column(names)
@@ -301,7 +305,7 @@ class Table:
 def _one_for_each_group(column: Column, name: str) -> Column:
     cells = column.cells(labels=True)
     if not is_traced(cells) and np.any(varies := cells != cells[:, :1]):
-        where = list_rows(varies).replace("row", "group")
+        where = list_rows(varies, "group")
         raise ValueError(f"The {name} must be the same throughout a group, but {column.name!r} varies in {where}.")
     return Column(column.name, cells[:, 0], column.shape[:1])
 

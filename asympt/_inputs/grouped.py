@@ -1,8 +1,10 @@
 """Panels: each group of rows as one masked row."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -44,9 +46,17 @@ class _GroupedColumn(Column):
         return np.dtype(self.flat.exact_dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class Mask(Column):
-    padded: bool = True
+@jax.tree_util.register_pytree_with_keys_class
+class PaddedGroups(dict[Any, Any]):
+    """The columns of groups that differ in size. The type is how a function's checks know that there is padding."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        keys = tuple(sorted(self, key=str))
+        return [(jax.tree_util.DictKey(key), self[key]) for key in keys], keys
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], values: Iterable[Any]) -> "PaddedGroups":
+        return cls(zip(keys, values, strict=True))
 
 
 def _refuse_growth(rows: int, groups: int, largest: int) -> None:
@@ -101,11 +111,13 @@ class Grouped(Data):
         _refuse_growth(table.n, *shape)
 
         steps = np.arange(shape[1])[None, :]
-        mask = sizes[:, None] > steps
+        mask = (sizes[:, None] > steps) & valid
         index = order[first[:, None] + mask * steps]
         self.labels = ids[index[:, 0]]
         self.columns = {
             key: _GroupedColumn(c.name, None, (*shape, *c.shape[1:]), c.parts, c, index, valid)
             for key, c in table.tree.items()
         }
-        self.columns[MASK] = Mask(MASK, mask, tuple(shape), padded=shape[0] * shape[1] != table.n)
+        self.columns[MASK] = Column(MASK, mask, tuple(shape))
+        if shape[0] * shape[1] != table.n:
+            self.columns = PaddedGroups(self.columns)

@@ -1,0 +1,66 @@
+"""Padding, of groups and of rows, that must not reach a result."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+import asympt as ap
+
+IDS = np.repeat(np.arange(6), [1, 3, 2, 3, 2, 3])
+Y = np.random.default_rng(0).normal(size=14)
+PANEL = ap.Grouped({"y": Y, "k": IDS % 2}, IDS)
+
+
+def squares(mu, row):
+    return jnp.where(row["mask"], -((row["y"] - mu) ** 2), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("problem", "where"),
+    [
+        (ap.Criterion(lambda mu, row: jnp.mean(squares(mu, row))), "groups 0, 2 and 4"),
+        # A parameter for each position ties the function to one length, and it is harmless at the start.
+        (ap.Criterion(lambda mu, r: squares(mu, r).sum() + mu * r["y"] @ jnp.arange(3.0)), "groups 0, 2 and 4"),
+        (ap.Joint(lambda mu, d, weights: weights * squares(mu, d).sum(1) / d["y"].shape[1]), "terms 0, 1, 2"),
+    ],
+)
+def test_padding_that_is_counted_is_refused(problem, where):
+    with pytest.raises(ValueError, match=f"depends on their padding, in {where}"):
+        ap.fit(problem, PANEL, 0.0)
+
+
+def test_a_function_that_leaves_the_padding_out_is_fitted():
+    def masked(mu, row):
+        size, top = row["mask"].sum().astype(int), jnp.max(row["y"])
+        looped = lax.scan(lambda total, r: (total + r["mask"] * (r["y"] - mu) ** 2, None), 0.0, row)[0]
+        shares = jax.nn.softmax(mu * (row["y"] - top), where=row["mask"] > 0)
+        return -looped * shares.sum() + row["y"][size - 1] + row["k"].mean()
+
+    assert_allclose(ap.fit(ap.Criterion(masked), PANEL, 0.0).params, Y.mean())
+
+
+def test_padding_fails_the_replicates_whose_estimate_it_reaches():
+    """Only a positive mean brings in the unmasked term, so the start cannot show it."""
+
+    def leaky(mu, row):
+        return squares(mu, row).sum() + jnp.where(lax.stop_gradient(mu) > 0, jnp.sum(row["y"]), 0.0) * 1e-3
+
+    def generate(key):
+        return {"y": Y + jnp.where(jax.random.bernoulli(key), 5.0, -5.0)}
+
+    study = ap.simulate(generate, {"m": lambda d: ap.fit(ap.Criterion(leaky), ap.Grouped(d, IDS), -1.0)}, reps=8)
+    negative = [study.data(r)["y"].mean() < 0 for r in range(8)]
+    assert 0 < sum(negative) < 8 and list(study.ok["m"]) == negative
+
+
+def test_every_batch_is_checked():
+    """The first batch has no padding, and no code past the end."""
+    level = ap.Criterion(lambda t, row: jnp.mean(squares(t[row["k"]], row)))
+    even = ap.Grouped({"y": Y[:6], "k": np.arange(6) % 2}, np.arange(6) // 3)
+    with pytest.raises(ValueError, match=r"In batch 1: .* padding, in groups 0, 2 and 4"):
+        ap.fit_batches(level, [even, PANEL], np.zeros(2))
+    with pytest.raises(ValueError, match=r"In batch 1: .* past the end of an array of 2 numbers, in row 1\."):
+        ap.fit_batches(level, [even, ap.Grouped({"y": Y[:6], "k": np.arange(6) // 2}, np.arange(6) // 3)], np.zeros(2))
