@@ -88,9 +88,7 @@ def _update(optimiser: ByIdentity[Any], task: Task, z: Array, state: Any) -> tup
 @staged
 def _report(task: Task, solution: Solution, totals: _Totals, covariance: Covariance) -> tuple[Array, Array]:
     solution = with_integration_verdict(task.objective.program, solution, totals.integration, totals.n, totals.mass)
-    solution = solution._replace(
-        status=first_status((totals.misread > 0, Status.INVALID_DATA), (True, solution.status))
-    )
+    solution = solution._replace(status=jnp.where(totals.misread > 0, Status.INVALID_DATA.value, solution.status))
     # These covariances need only the solution and the number of observations, which one weighted row can carry.
     row = tuple(column[:1] for column in task.objective.columns)
     counted = dataclasses.replace(task.objective, columns=row, weights=totals.n[None], sampling=False)

@@ -4,11 +4,12 @@ import copy
 import functools
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Number, Real
 from typing import Any
+from unicodedata import normalize
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,15 @@ import numpy as np
 
 from .._compiling.staging import is_traced
 from .layout import not_found, path_keys, path_name
+from .text import is_number, label_counts, respelt
 
 # The column of grouped data that tells a group's own rows from its padding.
 MASK = "mask"
 _ROWS_SHOWN = 5
+AS_DECLARED = (
+    "If the labels are meant as they stand, make the column categorical, as with pandas' .astype('category'): "
+    "such a column is taken as declared."
+)
 
 
 class NoRows(ValueError):
@@ -95,7 +101,7 @@ def _as_numbers(cells: np.ndarray, name: str) -> np.ndarray:
     text = np.reshape([isinstance(cell, str | bytes) for cell in flat], cells.shape)
     if text.any():
         # A single typo turns a whole column of a file into text, so point at the cells that are no numbers.
-        odd = text & ~np.reshape([_parses(cell) for cell in flat], cells.shape)
+        odd = text & ~np.reshape([is_number(cell) for cell in flat], cells.shape)
         shown = odd if odd.any() else text
         raise TypeError(
             f"{name} holds text, such as {cells[shown].tolist()[0]!r}, in {list_rows(shown)}. Convert it to "
@@ -108,12 +114,24 @@ def _as_numbers(cells: np.ndarray, name: str) -> np.ndarray:
     return exact if exact.dtype.kind in "fiub" else cells.astype(float)
 
 
-def _parses(cell: Any) -> bool:
-    try:
-        float(cell)
-    except (TypeError, ValueError):
-        return False
-    return True
+def rows_with(cells: np.ndarray, labels: Iterable[Hashable]) -> str:
+    """`list_rows` of the rows that hold any of `labels`."""
+    wanted = set(labels)
+    return list_rows(np.reshape([cell in wanted for cell in cells.ravel().tolist()], cells.shape))
+
+
+def _refuse_two_spellings(cells: np.ndarray, name: str) -> None:
+    if (found := respelt(label_counts(cells))) is None:
+        return
+    label, usual = found
+    if usual is None:
+        raise ValueError(f"{name} is blank in {rows_with(cells, [label])}. Drop or fill those rows. {AS_DECLARED}")
+    # Two Unicode forms of one word look the same until they are escaped.
+    show = ascii if normalize("NFC", str(label)) == normalize("NFC", str(usual)) else repr
+    raise ValueError(
+        f"{name} has {show(label)} in {rows_with(cells, [label])}, and {show(usual)} in {rows_with(cells, [usual])}. "
+        f"They differ only in case, spaces or encoding, so they may be one label. Spell them alike. {AS_DECLARED}"
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +143,18 @@ class Column:
     shape: tuple[int, ...]
     parts: tuple["Column", ...] = ()
     labelled: bool = field(default=True, kw_only=True)
+    # Whether its labels are known to be meant as they are, though its type does not say so.
+    has_levels: bool = field(default=False, kw_only=True)
+
+    @property
+    def is_categorical(self) -> bool:
+        """Whether the user has declared its labels, so that they are taken as they are."""
+        if self.has_levels or not _is_series(self.source):
+            return self.has_levels
+        import narwhals as nw
+
+        series = nw.from_native(self.source, series_only=True, pass_through=True)
+        return isinstance(series, nw.Series) and series.dtype in (nw.Categorical, nw.Enum)
 
     def cells(self, *, labels: bool = False) -> Any:
         """The values in their own dtype: numbers unless `labels`, and checked unless traced."""
@@ -139,6 +169,8 @@ class Column:
         cells = _series_values(self.source, name, labels) if _is_series(self.source) else np.asarray(self.source)
         if not labels:
             cells = _as_numbers(cells, name)
+        elif cells.dtype.kind in "OUST" and not self.is_categorical:
+            _refuse_two_spellings(cells, name)
         if cells.dtype.kind == "f" and not np.isfinite(cells).all():
             raise ValueError(f"{name} has NaN or infinite values in {list_rows(~np.isfinite(cells))}.")
         return cells
@@ -307,7 +339,7 @@ def _one_for_each_group(column: Column, name: str) -> Column:
     if not is_traced(cells) and np.any(varies := cells != cells[:, :1]):
         where = list_rows(varies, "group")
         raise ValueError(f"The {name} must be the same throughout a group, but {column.name!r} varies in {where}.")
-    return Column(column.name, cells[:, 0], column.shape[:1])
+    return Column(column.name, cells[:, 0], column.shape[:1], has_levels=True)
 
 
 def _require_same_index(columns: Sequence[Column]) -> None:

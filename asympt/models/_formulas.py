@@ -1,18 +1,26 @@
 """Designs from formulas such as `"y ~ age + C(region)"`, through formulaic."""
 
+import dataclasses
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._fitting.fit import fit
 from .._fitting.result import Fit
-from .._inputs.data import Column, Data, Table, as_table, list_rows
+from .._inputs.data import AS_DECLARED, Column, Data, Table, as_table, list_rows, rows_with
 from .._inputs.layout import not_found
+from .._inputs.text import label_counts, spoilt_numbers
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _INTERCEPT = "Intercept"
+# C(x), or a comparison with text, says that x holds labels and not numbers. Only a list of levels says which they are.
+_AS_LABELS = r"""\bC\(\s*NAME\s*[,)]|NAME\s*[=!]=\s*['"]"""
+_WITH_LEVELS = r"\bC\(\s*NAME\s*,(?:[^()]|\([^()]*\))*?\blevels\s*="
 _PARTS = {
     "y": ("response", "Name the model's response 'y', as in cox('y')."),
     "x": ("right side", "Name the model's covariates 'x', as in gamma(x='x')."),
@@ -26,12 +34,31 @@ def _mentions(formula: str, name: Any) -> bool:
     return isinstance(name, str) and re.search(pattern, formula) is not None
 
 
-def _pandas_frame(table: Table, names: list[str]) -> Any:
-    """The named columns, checked for missing values. Categories keep their declared order."""
+def _only_in(formula: str, name: str, use: str) -> bool:
+    """Whether the formula mentions `name`, and only as in the pattern `use`, where NAME stands for it."""
+    spelt = rf"""(?:Q\(['"]|`)?{re.escape(name)}(?:['"]\)|`)?"""
+    return _mentions(formula, name) and not _mentions(re.sub(use.replace("NAME", spelt), "", formula), name)
+
+
+def _refuse_numbers_as_text(cells: np.ndarray, name: str) -> None:
+    counts = label_counts(cells)
+    if (spoilt := spoilt_numbers(counts)) is None:
+        return
+    shown = spoilt or list(counts)
+    raise ValueError(
+        f"Column {name!r} looks like numbers but holds text, such as {', '.join(map(repr, shown[:3]))}, in "
+        f"{rows_with(cells, shown)}, so the formula would make a dummy for each value. Convert it to numbers, or read "
+        f"the file with the right `na_values`, `thousands` and `decimal`. For dummies write C({name}). {AS_DECLARED}"
+    )
+
+
+def _pandas_frame(table: Table, names: list[str], formula: str) -> "pd.DataFrame":
+    """The named columns, checked for missing values and ambiguous text. Categories keep their declared order."""
     import narwhals as nw
     import pandas as pd
 
-    def convert(column: Column) -> Any:
+    def convert(column: Column, name: str) -> Any:
+        column = dataclasses.replace(column, has_levels=_only_in(formula, name, _WITH_LEVELS))
         cells = column.cells(labels=True)
         series = nw.from_native(column.source, series_only=True, pass_through=True)
         if isinstance(series, nw.Series) and series.dtype == nw.Enum:
@@ -42,12 +69,14 @@ def _pandas_frame(table: Table, names: list[str]) -> Any:
             if np.any(missing := pd.isna(cells)):
                 raise ValueError(f"Column {column.name!r} has missing values in {list_rows(missing)}.")
             if all(isinstance(cell, str) for cell in cells):
+                if not column.is_categorical and not _only_in(formula, name, _AS_LABELS):
+                    _refuse_numbers_as_text(cells, name)
                 return pd.Categorical(cells)
         numbers = column.cells()
         # Widened, so that powers and products of narrow numbers neither overflow nor lose digits.
         return numbers.astype({"f": np.float64, "b": np.bool_}.get(numbers.dtype.kind, np.int64))
 
-    return pd.DataFrame({name: convert(table.column(name)) for name in names}, index=range(table.n))
+    return pd.DataFrame({name: convert(table.column(name), name) for name in names}, index=range(table.n))
 
 
 def _gathered(key: str, matrix: Any, intercept: bool) -> Column:
@@ -75,7 +104,8 @@ def _evaluated(formula: str, table: Table, intercept: bool, context: Mapping[str
         required = {str(name if name in table.tree else name.root) for name in parsed.required_variables}
         if unknown := required - {*table.tree, *context}:
             raise ValueError(f"In the formula: {not_found(min(unknown), table.tree, 'column')}")
-        source = _pandas_frame(table, [name for name in table.tree if name in required or _mentions(formula, name)])
+        names = [name for name in table.tree if name in required or _mentions(formula, name)]
+        source = _pandas_frame(table, names, formula)
         # A category outside the stated levels would be coded as the reference.
         with warnings.catch_warnings(action="error", category=formulaic.errors.DataMismatchWarning):
             matrices = parsed.get_model_matrix(source, context=context, na_action="raise")
