@@ -9,9 +9,9 @@ from jax import Array
 
 from .._compiling.closure import Closure, close
 from .._compiling.record import Record
-from .._compiling.staging import is_eager, staged
 from .._inputs.layout import Layout
-from .indexing import has_indexing, with_strays_shifted
+from .._numerics.linalg import irregular
+from .indexing import refuse_strays
 from .mistakes import explained, refuse_index_past_end
 from .tracing import Trace, trace
 
@@ -29,12 +29,9 @@ class Traced(Record):
 def of_parameters(fn: Callable[[Any], Any], layout: Layout, what: str) -> Traced:
     if not callable(fn):
         raise TypeError(f"The {what} must be a function of the parameters, not {fn!r}.")
-    return Traced(*trace(lambda theta, _: fn(theta), layout, None, what))
-
-
-@staged
-def _overrun_size(closure: Closure, theta: Any) -> Array:
-    return with_strays_shifted(closure.jaxpr, [*closure.constants, theta], 0.0)[1]
+    traced, captured = trace(lambda theta, _: fn(theta), layout, None, what)
+    refuse_strays(traced.jaxpr, [irregular(layout.size), *traced.constants, *captured], what)
+    return Traced(traced, captured)
 
 
 def as_transform(g: Callable[[Any], Any], layout: Layout) -> Closure:
@@ -47,6 +44,5 @@ def as_transform(g: Callable[[Any], Any], layout: Layout) -> Closure:
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise explained(error, what, layout, None) from error
     refuse_index_past_end(closure.jaxpr, layout, what)
-    if is_eager() and has_indexing(closure.jaxpr) and (size := _overrun_size(closure, np.zeros(layout.size))):
-        raise ValueError(f"The {what} reads past the end of an array of {size} numbers. Indices count from 0.")
+    refuse_strays(closure.jaxpr, [*closure.constants, irregular(layout.size)], what)
     return closure

@@ -57,8 +57,21 @@ def _trace_with(
             raise TypeError("it returns None")
         return jnp.asarray(result).astype(float)
 
+    errors: list[Exception] = []
+
+    def quietly(*args: jax.Array) -> jax.Array | None:
+        # An error is routine where a column is an index, and JAX would take 10 ms to tidy its traceback.
+        try:
+            return flat(*args)
+        except (TypeError, IndexError, ValueError) as error:
+            errors.append(error)
+            return None
+
     shapes = [(layout.size,), *(column.shape[0 if whole else 1 :] for column in table.columns)]
-    return jax.make_jaxpr(flat)(*map(jax.ShapeDtypeStruct, shapes, [np.float64, *dtypes]))
+    closed = jax.make_jaxpr(quietly)(*map(jax.ShapeDtypeStruct, shapes, [np.float64, *dtypes]))
+    if errors:
+        raise errors.pop()
+    return closed
 
 
 def _trace_in_floats(fn: Callable[..., Any], layout: Layout, table: Table, whole: bool) -> ClosedJaxpr:

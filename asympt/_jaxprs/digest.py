@@ -11,7 +11,7 @@ import hashlib
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from .interpreter import AnyJaxpr, interpret, opened
-from .rules import RULE_DEPTH, RULE_PARAMS, RULE_STEPS, has_fixed_rule, rule_source, traced_rule
+from .rules import RULE_DEPTH, RULE_PARAMS, RULE_STEPS, has_fixed_rule, rule_source, traced_derivative, traced_rule
 
 # The name of the calls that hold the package's own compiled parts. What they capture is never changed.
 STAGED = "asympt_staged"
@@ -57,8 +57,17 @@ def _type_text(aval: Any) -> str:
     return f"{aval}{getattr(aval, 'weak_type', '')}"
 
 
-# JAX reuses the jaxpr of a `jit` function, and so its digest can be reused too.
-_CALLS: weakref.WeakKeyDictionary[AnyJaxpr, dict[tuple[int, bool], Digest]] = weakref.WeakKeyDictionary()
+class _Part(NamedTuple):
+    """The hash of an inner jaxpr, with what `_Hasher` noted on the way."""
+
+    value: str
+    held: list[object]
+    untraced: list[object]
+    may_change: bool
+
+
+# JAX reuses the jaxpr of a `jit` function, and so its hash can be reused too.
+_CALLS: weakref.WeakKeyDictionary[AnyJaxpr, dict[tuple[int, bool], _Part]] = weakref.WeakKeyDictionary()
 
 
 class _Hasher:
@@ -70,6 +79,8 @@ class _Hasher:
     def __init__(self, depth: int, describe: Callable[[object], str] | None) -> None:
         self._depth, self._describe = depth, describe
         self.held: list[object] = []
+        # The derivative rules that raised when they were traced.
+        self.untraced: list[object] = []
         self.may_change = False
 
     def _unknown(self, value: object) -> str:
@@ -114,23 +125,24 @@ class _Hasher:
             return text
         return self._unknown(value)
 
-    def _inner(self, jaxpr: AnyJaxpr, depth: int) -> tuple[Digest, bool]:
+    def _inner(self, jaxpr: AnyJaxpr, depth: int) -> _Part:
         inner = _Hasher(depth, self._describe)
-        return Digest(inner.jaxpr(jaxpr), tuple(inner.held)), inner.may_change
+        return _Part(inner.jaxpr(jaxpr), inner.held, inner.untraced, inner.may_change)
+
+    def _include(self, part: _Part) -> str:
+        self.held += part.held
+        self.untraced += part.untraced
+        self.may_change |= part.may_change
+        return part.value
 
     def _call(self, eqn: JaxprEqn) -> str:
         # A staged part has already differentiated the user's function, so its equations show the rules.
         jaxpr, depth = eqn.params["jaxpr"], 0 if is_staged(eqn) else self._depth
         known, mode = _CALLS.setdefault(jaxpr, {}), (depth, self._describe is None)
-        found = known.get(mode)
-        if found is None:
-            found, may_change = self._inner(jaxpr, depth)
-            if may_change and not is_staged(eqn):
-                self.may_change = True
-            else:
-                known[mode] = found
-        self.held += found.held
-        return found.value + eqn.params["name"] * (self._describe is None)
+        part = known.get(mode) or self._inner(jaxpr, depth)
+        if is_staged(eqn) or not part.may_change:
+            part = known[mode] = part._replace(may_change=False)
+        return self._include(part) + ("" if self._describe else str(eqn.params["name"]))
 
     def _rule(self, eqn: JaxprEqn) -> str:
         name = eqn.primitive.name
@@ -143,12 +155,9 @@ class _Hasher:
         try:
             rule = traced_rule(eqn)
         except Exception:
-            # The rule may work for other arguments, or never be needed. What it would do is not known.
-            return self._unknown(eqn.params[RULE_PARAMS[name][0]])
-        found, may_change = self._inner(rule, self._depth - RULE_STEPS[name])
-        self.may_change |= may_change
-        self.held += found.held
-        return found.value
+            self.untraced.append(eqn.params[RULE_PARAMS[name][0]])
+            return "untraced"
+        return self._include(self._inner(rule, self._depth - RULE_STEPS[name]))
 
     def _operation(self, eqn: JaxprEqn) -> str:
         name = eqn.primitive.name
@@ -195,6 +204,11 @@ def digest(jaxpr: AnyJaxpr, arguments: Sequence[bool] = (), *, rules: bool = Tru
     """
     hasher = _Hasher(RULE_DEPTH if rules else 0, None)
     value = hasher.jaxpr(jaxpr, arguments)
+    if hasher.untraced:
+        # Some rules, such as those of diffrax, work only when the right arguments move, as they do in the whole.
+        derivative = traced_derivative(jaxpr)
+        hasher.held += hasher.untraced if derivative is None else []
+        value += str(list(map(id, hasher.untraced))) if derivative is None else hasher.jaxpr(derivative)
     return Digest(f"{value}{jax.config.jax_threefry_partitionable}", tuple(hasher.held))
 
 

@@ -1,8 +1,9 @@
 """Custom derivative rules. A jaxpr holds them as Python functions, which JAX traces only when it differentiates."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from .interpreter import AnyJaxpr, bind
+from .interpreter import AnyJaxpr, bind, opened
 
 # For each kind of call, the parameters that hold Python functions. The first says where the rule was written.
 RULE_PARAMS = {
@@ -50,19 +51,38 @@ def _argument_count(eqn: JaxprEqn) -> int:
     return int(len(eqn.invars) - eqn.params["num_consts"])
 
 
-def _pullback(eqn: JaxprEqn) -> AnyJaxpr:
-    first = eqn.params["num_consts"]
-    moving = [i for i, var in enumerate(eqn.invars) if i >= first and jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+def _is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.inexact))
+
+
+def _reverse(fn: Callable[..., list[Any]], avals: Sequence[Any], moving: Sequence[int]) -> AnyJaxpr:
+    """The trace of `fn` and of its reverse derivative in the floats among the arguments at `moving`."""
+    moving = [i for i in moving if _is_float(avals[i])]
 
     def pull(*args: Any) -> Any:
         def call(*moved: Any) -> list[Any]:
             given = dict(enumerate(args)) | dict(zip(moving, moved, strict=True))
-            return [y for y in bind(eqn, *given.values()) if jnp.issubdtype(jax.typeof(y).dtype, jnp.inexact)]
+            return [y for y in fn(*given.values()) if _is_float(jax.typeof(y))]
 
         results, back = jax.vjp(call, *(args[i] for i in moving))
         return results, back(results)
 
-    return jax.make_jaxpr(pull)(*(var.aval for var in eqn.invars))
+    return jax.make_jaxpr(pull)(*avals)
+
+
+def _pullback(eqn: JaxprEqn) -> AnyJaxpr:
+    avals = [var.aval for var in eqn.invars]
+    return _reverse(functools.partial(bind, eqn), avals, range(eqn.params["num_consts"], len(avals)))
+
+
+def traced_derivative(jaxpr: AnyJaxpr) -> AnyJaxpr | None:
+    """The reverse derivative of a whole jaxpr in all its arguments, or else in the first, or else None."""
+    body = opened(jaxpr)
+    avals, first = [var.aval for var in (*body.constvars, *body.invars)], len(body.constvars)
+    for moving in (range(first, len(avals)), [first]):
+        with contextlib.suppress(Exception):
+            return _reverse(lambda *args: jax.core.eval_jaxpr(body, args[:first], *args[first:]), avals, moving)
+    return None
 
 
 def traced_rule(eqn: JaxprEqn) -> AnyJaxpr:

@@ -36,7 +36,7 @@ def _equation(eqn: JaxprEqn, depth: int) -> JaxprEqn:
     eqn = eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
     steps = RULE_STEPS.get(eqn.primitive.name)
     if steps and depth > 0 and not has_fixed_rule(eqn):
-        # A rule that cannot be traced has entered the digest by its address, so no other call will meet it.
+        # A rule that cannot be traced on its own is left for JAX to trace when it is needed.
         with contextlib.suppress(Exception):
             return with_rule_traced(eqn, lambda rule: _nested(rule, depth - steps))
     return eqn

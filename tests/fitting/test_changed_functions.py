@@ -117,6 +117,22 @@ def test_a_rule_inside_a_rule_is_seen():
     assert [jax.grad(jax.grad(f))(1.0) for f in (before, close(outer, 1.0))] == [2, 5]
 
 
+def test_a_rule_that_works_only_in_its_place_is_seen():
+    scale = np.array([2.0])
+
+    def rule(values, tangents):
+        if not isinstance(tangents[1], jax.custom_derivatives.SymbolicZero):
+            raise NotImplementedError
+        return values[0], scale[0] * tangents[0]
+
+    f = jax.custom_jvp(lambda x, other: x)
+    f.defjvp(rule, symbolic_zeros=True)
+    before = close(f, 1.0, 1.0)
+    assert close(f, 1.0, 1.0).jaxpr is before.jaxpr and jax.grad(before)(1.0, 1.0) == 2
+    scale[0] = 5.0
+    assert jax.grad(close(f, 1.0, 1.0))(1.0, 1.0) == 5
+
+
 def test_callbacks_are_told_apart():
     def traced(callback):
         return digest(jax.make_jaxpr(lambda x: jax.pure_callback(callback(), x, x))(1.0))
