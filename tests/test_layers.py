@@ -17,7 +17,7 @@ LAYERS = [
     {"_integration"},
     {"_solving"},
     {"_laws"},
-    {"_covariance"},
+    {"_covariance", "_risk"},
     {"_checks"},
     {"_fitting"},
     {"_montecarlo"},

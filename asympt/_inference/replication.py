@@ -16,6 +16,7 @@ from .._montecarlo.engine import Engine
 from .._montecarlo.streams import replicate_key, stream_roots
 from .._montecarlo.workers import run_chunks
 from .._solving.objective import Objective
+from .._solving.prepare import require_unchanged
 
 T = TypeVar("T")
 
@@ -60,6 +61,8 @@ def replicate(fn: Callable[..., Array], plan: Any, functions: Any, reps: int, ro
 
     New values in the arrays of `plan` compile nothing. `functions` holds whatever of the user's is called.
     """
+    if functions.model is not None:
+        require_unchanged(objective.program, objective.captured, "Drawing from it")
     # With no code of the user's to trace again, the whole replicate is one staged call.
     calls_user = any(function is not None for function in functions)
     one = fn if calls_user else staged(fn)

@@ -84,7 +84,17 @@ class WeightedRows(NamedTuple):
 
 
 class Law(Record):
-    """The law of one row. `0.9 * p + 0.1 * q` is a mixture."""
+    """The law of one row. `0.9 * p + 0.1 * q` is a mixture.
+
+    Laws come from `Model.at`, and from functions of `asympt.theory`.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> normal = ap.Model(lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu), support=ap.real)
+        >>> mixture = 0.9 * normal.at(0.0) + 0.1 * normal.at(5.0)
+        >>> round(float(mixture.expect(lambda y: y).value), 6)
+        0.5
+    """
 
     def __repr__(self) -> str:
         return f"Law(row shapes: {jax.tree.map(lambda leaf: leaf.shape, self.row)})"
@@ -137,9 +147,15 @@ class Law(Record):
         return Request(g if isinstance(g, RowFunction) else Bound(close(g, self.row, *args), _arrays(args)), tolerance)
 
     def expect(self, g: Any, *args: Any, tolerance: float = 1e-11) -> Expectation:
-        """E g(row, *args), for a `g` that returns any pytree of numbers. New values of `args` do not recompile.
+        """E g(row, *args). A law whose mass is not 1 raises, or under a JAX transformation is not `ok`.
 
-        A law whose mass is not 1 raises, or under a JAX transformation is not `ok`.
+        Args:
+            g: a JAX function of a row, which returns any pytree of numbers.
+            *args: further arguments of `g`. New values of these compile nothing.
+            tolerance: the relative error that quadrature aims at.
+
+        Returns:
+            The `value`, shaped like the result of `g`, with its `error` and whether it is `ok`.
         """
         found = _expect(self, self._request(g, args, tolerance))
         if not is_traced(found.mass):
@@ -147,7 +163,16 @@ class Law(Record):
         return found
 
     def rows(self, g: Any = None, *args: Any, tolerance: float = 1e-11) -> WeightedRows:
-        """Quadrature nodes as weighted rows, refined until they integrate g(row, *args). Not under `jit`."""
+        """Quadrature nodes as weighted rows, refined until they integrate g(row, *args). Not under `jit`.
+
+        Args:
+            g: a JAX function of a row. By default the nodes only have to integrate the density.
+            *args: further arguments of `g`.
+            tolerance: the relative error that quadrature aims at.
+
+        Returns:
+            The rows as `data`, their `weights`, and whether they are `ok` for `g`.
+        """
         g = _one if g is None else g
         request = self._request(g, args, tolerance)
         integral = self.evaluate(request)
@@ -155,7 +180,15 @@ class Law(Record):
         return WeightedRows(*self.nodes(request), bool(np.all(self.accurate(integral))))
 
     def sample(self, key: Any, n: int) -> Any:
-        """A data set of `n` rows. A design is repeated in its order, and so is itself if it has `n` rows."""
+        """Draws a data set.
+
+        Args:
+            key: a JAX random key.
+            n: the number of rows.
+
+        Returns:
+            `n` rows. A design is repeated in its order, and so is itself if it has `n` rows.
+        """
         return self.draw(as_key(key), check_count(n))
 
     def __mul__(self, weight: Any) -> "Mixture":

@@ -46,9 +46,23 @@ def _derivative(cumulant: Closure, theta: Array, order: int) -> Array:
 class ExponentialFamily(Model):
     """The model with log-density θ·T(y) − A(θ) + `log_base`(y), for natural parameters θ.
 
-    `T` gives a pytree shaped like θ. Without `log_base` the estimate and its errors are the same, but the
-    log-likelihood lacks a constant, and the density may not integrate to one. The maximum likelihood estimate
-    matches `mean` to the sample mean of T. Brown (1986), *Fundamentals of statistical exponential families*.
+    The maximum likelihood estimate matches `mean` to the sample mean of T. Brown (1986), *Fundamentals of statistical
+    exponential families*.
+
+    Args:
+        T: the sufficient statistic, a function of a row that gives a pytree shaped like θ.
+        A: the cumulant function of θ.
+        log_base: a function of a row. Without it the estimate and its errors are the same, but the log-likelihood
+            lacks a constant, and the density may not integrate to one.
+        constraints: as for `Model`.
+        support: as for `Model`.
+        sample: as for `Model`.
+
+    Example:
+        >>> import jax.numpy as jnp, asympt as ap
+        >>> poisson = ap.ExponentialFamily(lambda y: y, jnp.exp)
+        >>> float(poisson.mean(0.0))
+        1.0
     """
 
     statistic: Callable[..., Any] = eqx.field(static=True)

@@ -57,9 +57,21 @@ def _each(functions: tuple[Callable[..., Any], ...], row: Any) -> list[Any]:
 def method_of_moments(model: Model, functions: Any, **options: Any) -> Moments:
     """The moments f(row) − E_θ f, with the expectation found by integrating the model's density.
 
-    `functions` is a function of the row that gives one or more numbers, or a list of such functions. With a
-    `response`, the expectation is given the row's other columns. With more functions than parameters this is
-    GMM, and `options` are those of `Moments`. Where an expectation does not exist the moments are NaN.
+    With a `response`, the expectation is given the row's other columns. Where it does not exist the moments are NaN.
+
+    Args:
+        model: a `Model` with a `support`.
+        functions: a function of the row that gives one or more numbers, or a list of such functions. With more
+            numbers than parameters this is GMM.
+        **options: those of `Moments`.
+
+    Returns:
+        A problem for `ap.fit`.
+
+    Example:
+        >>> import jax.numpy as jnp, asympt as ap
+        >>> model = ap.Model(lambda rate, y: jnp.log(rate) - rate * y, constraints=ap.positive, support=ap.positive)
+        >>> problem = ap.method_of_moments(model, lambda y: y**2)
     """
     _require_support(model, "The method of moments")
     several = tuple(functions) if isinstance(functions, list | tuple) else (functions,)
@@ -108,9 +120,18 @@ def _squared_gaps(source: Any, theta: Any, data: Any, weights: Array) -> Array:
 class MinimumDistance(Problem):
     """θ̂ minimises the Cramér–von Mises distance n·∫(Fₙ − F_θ)² dF_θ = 1/(12n) + Σ (F_θ(y₍ᵢ₎) − (i − ½)/n)².
 
-    `model` is a continuous `Model` with a `support`, or a distribution function `cdf(theta, y)`, which is
-    quicker. The data are one column. The sandwich allows for each row's effect on the others' ranks, and
-    `loglik` is minus the sum above. Boos (1981), *Minimum distance estimators for location and goodness of fit*.
+    The data are one column. The sandwich allows for each row's effect on the others' ranks, and `loglik` is minus the
+    sum above. Boos (1981), *Minimum distance estimators for location and goodness of fit*.
+
+    Args:
+        model: a continuous `Model` with a `support`, or a distribution function `cdf(theta, y)`, which is quicker.
+        constraints: as for `Model`; by default the model's own.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> problem = ap.MinimumDistance(lambda mu, y: jax.nn.sigmoid(y - mu))
+        >>> round(float(ap.fit(problem, [1.0, 2.0, 3.0], 1.5).params), 4)
+        2.0
     """
 
     role: ClassVar[str] = "distance"

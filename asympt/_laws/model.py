@@ -13,10 +13,23 @@ from .model_law import ModelLaw, law_of
 class Model(Problem):
     """A model given by `logpdf(theta, row)`, the log-density of one observation. θ̂ maximises its sum.
 
-    `support` is the set that the observation, or with `response` that column of the row, ranges over. It
-    may be a function of θ, or with `response` of θ and the row. With it, the log-density alone gives the
-    expected information and simulated data. `sample(key, theta)`, or with `response`
-    `sample(key, theta, row)`, draws one observation, and is used for simulation if it is given.
+    With `support`, the log-density alone gives the expected information and simulated data. The functions are traced
+    at every call that uses the model, so they see the present values of whatever they read.
+
+    Args:
+        logpdf: a JAX function of the parameters and one row, which gives one number.
+        constraints: a domain such as `ap.positive`, or a dict of them by the parameters' names.
+        support: the set that the observation, or with `response` that column, ranges over. It may be a function of
+            θ, or with `response` of θ and the row.
+        response: the name of the column that is random given the others, or a list of names.
+        sample: `sample(key, theta)`, or with `response` `sample(key, theta, row)`, draws one observation. If it is
+            given, it is used for simulation.
+
+    Example:
+        >>> import jax.numpy as jnp, asympt as ap
+        >>> model = ap.Model(lambda rate, y: jnp.log(rate) - rate * y, constraints=ap.positive, support=ap.positive)
+        >>> round(float(ap.fit(model, [1.0, 2.0, 3.0, 2.0], 1.0).params), 6)
+        0.5
     """
 
     support: Any
@@ -47,18 +60,46 @@ class Model(Problem):
         return self.function
 
     def simulate(self, key: Any, theta: Any, n: Any) -> Any:
-        """`n` independent observations. With `response`, `n` is a data set, and it is returned with that
-        column drawn given the others; the column need not be there yet.
+        """Draws a data set, by `sample` or else by numerical inversion of the log-density.
 
-        Draws come from `sample`, or else from numerical inversion of the log-density. A density that does not
-        integrate to 1 raises, or under a JAX transformation gives NaN.
+        A density that does not integrate to 1 raises, or under a JAX transformation gives NaN.
+
+        Args:
+            key: a JAX random key.
+            theta: the parameters.
+            n: the number of observations. With `response` it is a data set, which need not have that column yet.
+
+        Returns:
+            `n` independent observations, or the data set with the response drawn given the other columns.
+
+        Example:
+            >>> import jax, asympt as ap
+            >>> model = ap.Model(lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu), support=ap.real)
+            >>> model.simulate(jax.random.key(0), 1.0, 5).shape
+            (5,)
         """
         return simulate(self, key, theta, n)
 
     def at(self, theta: Any, covariates: Any = None) -> ModelLaw:
         """The law of one row under `theta`, for the functions of `asympt.theory`.
 
-        For a regression, `covariates` is a design (any data set), a law of rows, or a dict from column names to
-        independent laws, constants, and lists of those for vectors, such as `{"x": [1.0, normal.at(0.0)]}`.
+        Args:
+            theta: the parameters.
+            covariates: for a regression, a design (any data set), a law of rows, or a dict from column names to
+                independent laws, constants, and lists of those for vectors, such as `{"x": [1.0, normal.at(0.0)]}`.
+
+        Returns:
+            A `Law`, which keeps the model's functions as they are now.
+
+        Example:
+            >>> import jax, asympt as ap
+            >>> model = ap.Model(lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu), support=ap.real)
+            >>> round(float(model.at(1.0).expect(lambda y: y**2).value), 6)
+            2.0
         """
         return law_of(self, theta, covariates)
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"`model` must be an ap.Model, not {type(model).__name__}.")

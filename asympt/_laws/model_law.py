@@ -253,3 +253,8 @@ def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
     return dataclasses.replace(
         law, drawn=Points(jax.tree.map(interleave, law.draw(jax.random.key(0), groups * each)), groups)
     )
+
+
+def drawn_at(law: ModelLaw, theta: Any) -> ModelLaw:
+    """The law at another θ, which may be traced, for draws, densities and quadrature. It has no Monte Carlo rows."""
+    return dataclasses.replace(law, theta=theta, drawn=None)

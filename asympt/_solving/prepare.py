@@ -106,6 +106,19 @@ def restored(source: Source, table: Table, layout: Layout, was: tuple[str, list[
     return program
 
 
+def require_unchanged(program: Program, captured: Sequence[Any], purpose: str) -> None:
+    """Raises if the function is no longer what it was. Call it before mixing an earlier fit with a new trace."""
+    now, values = _fetch(program.origin[0], program.layout, program.origin[1])
+    same = now.trace is program.trace or _identify(now.trace) == _identify(program.trace)
+    if same and not is_traced((captured, values)):
+        same = list(map(array_digest, captured)) == list(map(array_digest, values))
+    if not same:
+        raise ValueError(
+            f"The {program.role}, or something that it reads, has changed since the fit was made. {purpose} would mix "
+            "the two versions. Fit it again."
+        )
+
+
 def prepare(problem: Problem, layout: Layout, table: Table) -> tuple[Program, tuple[Any, ...]]:
     """The program of the problem's function as it is now, and the traced or large values that it closes over."""
     if not isinstance(problem, Problem):

@@ -16,10 +16,11 @@ from .._inputs.data import as_table
 from .._inputs.layout import Layout
 from .._laws.model import Model
 from .._numerics.chunks import map_points
+from .._risk.grids import Target, target_table
 from .._solving.objective import Objective
 from ._family import NEGLIGIBLE, Cells, Family, continuous_cells, discrete_cells, make_family
 from ._games import MAX_PARAMETERS, Decision, bayes_rule, minimax
-from ._losses import GridBayes, Loss, Target, loss_table, prior_weights, target_table
+from ._losses import GridBayes, Loss, loss_table, prior_weights
 from ._squared_error import least_favourable, posterior_means
 from ._tables import MAX_COEFFICIENTS, ratio_classes, require_at_most
 

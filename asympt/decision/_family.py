@@ -1,6 +1,5 @@
 """A model on a grid of parameter values, and the outcomes of one observation from it."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +15,8 @@ from .._integration.measure import MASS_TOLERANCE, Measure
 from .._integration.quadrature import Integrand, nodes
 from .._laws.base import Points
 from .._laws.density import require_unit_mass
-from .._laws.model import Model
-from .._laws.model_law import ModelLaw
+from .._laws.model import Model, require_model
+from .._laws.model_law import ModelLaw, drawn_at
 from ._tables import MAX_COEFFICIENTS
 
 NEGLIGIBLE = np.log(1e-20)
@@ -49,16 +48,6 @@ class Cells(NamedTuple):
 
     rows: Any
     log_probs: np.ndarray
-
-
-def drawn_at(law: ModelLaw, theta: Any) -> ModelLaw:
-    """The law at another θ, which may be traced, for draws, densities and quadrature. It has no Monte Carlo rows."""
-    return dataclasses.replace(law, theta=theta, drawn=None)
-
-
-def require_model(model: Any) -> None:
-    if not isinstance(model, Model):
-        raise TypeError(f"`model` must be an ap.Model, not {type(model).__name__}.")
 
 
 def make_family(model: Model, grid: Any, n: int | None, covariates: Any) -> Family:

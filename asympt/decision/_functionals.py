@@ -14,7 +14,7 @@ from .._compiling.staging import is_traced
 from .._derivatives.mistakes import must_trace
 from .._inputs.data import as_table
 from .._laws.base import Law, RowFunction
-from ._losses import map_rows
+from .._risk.grids import map_rows
 
 
 class _Term(RowFunction):

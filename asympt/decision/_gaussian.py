@@ -9,17 +9,14 @@ import numpy as np
 
 from .._fitting.information import expected_information
 from .._inputs.arguments import parameter_grid, whole_number
-from .._inputs.layout import Layout, ravel
-from .._integration.points import sobol_points
+from .._inputs.layout import ravel
 from .._laws.model import Model
-from .._laws.standard_normal import standard_normal
+from .._risk.grids import as_numbers
+from .._risk.normal import normal_risk
+from .._risk.number import Number
 from ._comparison import MAX_KERNEL_COEFFICIENTS, le_cam_distance
 from ._experiments import experiment
-from ._losses import on_grid
-from ._number import Number
-from ._tables import as_numbers, require_at_most
-
-_POINTS, _GROUPS = 2**14, 8
+from ._tables import require_at_most
 
 
 def gaussian_minimax(loss: Callable[[Any], Any], cov: Any = 1.0) -> Number:
@@ -33,35 +30,6 @@ def gaussian_minimax(loss: Callable[[Any], Any], cov: Any = 1.0) -> Number:
     if not symmetric or np.linalg.eigvalsh(matrix)[0] <= 0:
         raise ValueError("`cov` must be a positive variance or a symmetric positive definite matrix.")
     return normal_risk(loss, np.linalg.cholesky(matrix), ravel(np.zeros(np.shape(cov)[:1]))[1])
-
-
-def normal_risk(loss: Callable[[Any], Any], root: np.ndarray, layout: Layout) -> Number:
-    """E `loss`(`root`·Z) for standard normal Z, where the error has this `layout` and `root` may have fewer columns."""
-    from scipy.special import ndtri
-
-    size = root.shape[1]
-
-    def values(errors: np.ndarray) -> np.ndarray:
-        found = np.asarray(on_grid(loss, errors, layout), float)
-        if found.size != len(errors):
-            raise ValueError(f"`loss` must return one number, but it returns shape {found.shape[1:]}.")
-        return found.ravel()
-
-    def draws(seed: int) -> np.ndarray:
-        return ndtri(sobol_points(size, _POINTS, seed)) @ root.T
-
-    a, b = 2 * draws(0), draws(1)
-    at_a, mirrored, at_b, between = map(values, (a, -a, b, (a + b) / 2))
-    larger, even = np.maximum(at_a, at_b), np.allclose(at_a, mirrored, 1e-9, 1e-12 * np.median(np.abs(at_a)))
-    if not even or np.any(between > larger + 1e-9 * abs(larger)):
-        raise ValueError("`loss` must be bowl-shaped: the same at e and −e, and never higher between two points.")
-    if size == 1:
-        found = standard_normal().expect(lambda z, column: loss(layout.unravel(column * z)), root[:, 0])
-        if not np.all(found.ok):
-            raise ValueError("The loss has no finite mean under the normal law.")
-        return Number(np.asarray(found.value).item(), np.asarray(found.error).item())
-    means = [values(draws(seed)).mean() for seed in range(_GROUPS)]
-    return Number(float(np.mean(means)), float(np.std(means, ddof=1) / math.sqrt(_GROUPS)))
 
 
 def _binned_normals(means: np.ndarray, bins: int) -> np.ndarray:

@@ -23,9 +23,8 @@ from .._inputs.data import as_table
 from .._inputs.layout import Layout, ravel
 from .._integration.points import sobol_points, student_points
 from .._integration.sinh_grid import MAX_GRID_DIMENSION, Grid, make_grid
-from .._laws.model import Model
-from ._family import require_model
-from ._losses import Target, map_rows
+from .._laws.model import Model, require_model
+from .._risk.grids import Target, map_rows
 
 _LEGENDRE_NODES = {1: (96, 64), 2: (24, 16), 3: (14, 10)}
 _SAMPLE = 4096

@@ -14,10 +14,10 @@ from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
 from .._inputs.arguments import parameter_grid
 from .._inputs.layout import Layout, ravel
-from ._tables import MAX_COEFFICIENTS, as_numbers, as_probabilities, require_at_most, require_same_rows
+from .._risk.grids import Target, as_numbers, on_grid
+from ._tables import MAX_COEFFICIENTS, as_probabilities, require_at_most, require_same_rows
 
 Loss = Callable[[Any, Any], Any] | None
-Target = Callable[[Any], Any] | None
 
 
 @must_trace("loss or target")
@@ -40,29 +40,8 @@ def loss_value(loss: Loss, target: Target, theta: Any, action: Any) -> Array:
 
 
 @staged
-def map_rows(function: Any, rows: Any) -> Any:
-    """`vmap`, compiled once for a `function` that is a pytree, such as a `Closure`."""
-    return jax.vmap(function)(rows)
-
-
-@staged
 def _pairs(fn: Closure, points: Any, actions: Any) -> Array:
     return jax.vmap(lambda theta: jax.vmap(lambda action: fn(theta, action))(actions))(points)
-
-
-@must_trace("function")
-def on_grid(fn: Callable[[Any], Any], points: np.ndarray, layout: Layout) -> Any:
-    """`fn` at each point, stacked."""
-    closure = close(lambda theta: fn(layout.unravel(theta)), points[0])
-    return jax.tree.map(np.asarray, map_rows(closure, points))
-
-
-def target_table(target: Target, points: np.ndarray, layout: Layout) -> tuple[np.ndarray, Layout]:
-    if target is None:
-        return points, layout
-    values = on_grid(target, points, layout)
-    flat = np.column_stack([leaf.reshape(len(points), -1) for leaf in jax.tree.leaves(values)])
-    return as_numbers(flat, "target", 2), ravel(jax.tree.map(lambda leaf: leaf[0], values), "target")[1]
 
 
 def loss_table(

@@ -19,12 +19,14 @@ from .._derivatives.mistakes import must_trace
 from .._inputs.layout import Layout, not_found
 from .._laws.base import RowFunction
 from .._laws.model import Model
+from .._laws.model_law import drawn_at
 from .._montecarlo.means import simulated_means
 from .._numerics.chunks import map_points
+from .._risk.grids import Target
+from .._risk.number import Number
 from .._solving.status import FitWarning
-from ._family import Cells, Family, discrete_cells, drawn_at, make_family
-from ._losses import Loss, Target, loss_value, prior_weights
-from ._number import Number
+from ._family import Cells, Family, discrete_cells, make_family
+from ._losses import Loss, loss_value, prior_weights
 
 _MAX_SAMPLES = 300_000
 _MAX_CELLS = 2**24

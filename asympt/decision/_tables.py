@@ -5,23 +5,11 @@ from typing import Any
 import numpy as np
 
 from .._inputs.data import list_rows
+from .._risk.grids import as_numbers
 
 MAX_COEFFICIENTS = 20_000_000
 _MASS_TOLERANCE = 1e-6
 _SAME_RATIO = 1e-9
-
-
-def as_numbers(values: Any, name: str, axes: int) -> np.ndarray:
-    try:
-        array = np.asarray(values, float)
-    except (TypeError, ValueError):
-        raise TypeError(f"`{name}` must be a rectangular array of numbers, with none missing.") from None
-    if array.ndim != axes or not array.size:
-        kind = "a list of numbers" if axes == 1 else "a table with a row for each parameter value"
-        raise ValueError(f"`{name}` must be {kind}, but it has shape {array.shape}.")
-    if not np.isfinite(array).all():
-        raise ValueError(f"`{name}` has NaN or infinite values in {list_rows(~np.isfinite(array))}.")
-    return array
 
 
 def as_probabilities(values: Any, name: str, axes: int = 2) -> np.ndarray:

@@ -19,8 +19,9 @@ from .._laws.base import Law, Request
 from .._laws.density import require_unit_mass
 from .._laws.model import Model
 from .._numerics.linalg import MAX_INFLATION, diagonal, positive_inverse
+from .._risk.grids import Target
+from .._solving.prepare import require_unchanged
 from .._solving.status import Status, estimate_is_valid, first_status
-from ..decision._losses import Target
 from ._efficiency import own_law
 from ._integrands import AtTheta, Terms
 
@@ -104,6 +105,7 @@ def bias_corrected(fit: Fit, target: Target = None) -> Estimate:
     plain = fit if target is None else fit.transform(target)
     if is_eager() and not fit.se_ok:
         raise ValueError(f"The correction needs a regular fit. {fit.message}")
+    require_unchanged(inputs.task.objective.program, inputs.task.objective.captured, "A correction of its bias")
     covariates = None if inputs.problem.response is None else inputs.table
     flat = plain.flat - _first_order(inputs.problem, fit.params, target, covariates)[0] / fit.numbers.n
     chart = inputs.task.chart

@@ -16,8 +16,8 @@ from jax import Array
 from .._inputs.domains import Finite
 from .._laws.base import Law, Mixture, RowFunction
 from .._laws.model_law import ModelLaw
+from .._risk.number import Number
 from .._solving.status import FitWarning
-from ..decision._number import Number
 
 _SPREAD = np.array([-30.0, -6.0, -2.0, 0.0, 2.0, 6.0, 30.0])
 # A log-ratio below this counts as that of disjoint supports, when contiguity is judged.

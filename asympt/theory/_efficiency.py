@@ -9,11 +9,10 @@ import numpy as np
 from jax import Array
 
 from .._inputs.arguments import number_between
-from .._laws.model import Model
+from .._laws.model import Model, require_model
 from .._laws.model_law import ModelLaw
+from .._risk.grids import Target
 from .._solving.status import Status
-from ..decision._family import require_model
-from ..decision._losses import Target
 from ._geometry import is_singular, tangents, whitener_of
 from ._integrands import AtTheta, Influence, Terms
 from ._limit_result import Limit, on_rows

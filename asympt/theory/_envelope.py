@@ -10,10 +10,9 @@ from jax import Array
 
 from .._inputs.arguments import number_between, whole_number
 from .._laws.model import Model
-from .._laws.model_law import ModelLaw
+from .._laws.model_law import ModelLaw, drawn_at
 from .._montecarlo.means import simulated_means
 from .._reporting.report import Report
-from ..decision._family import drawn_at
 from ._geometry import is_inside
 from ._limit_result import Limit
 from ._local import alternatives, moved, sampling_law, shifts

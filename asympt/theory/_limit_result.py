@@ -21,9 +21,9 @@ from .._inputs.layout import Layout, not_found, ravel
 from .._laws.base import Law, Mixture
 from .._laws.model_law import ModelLaw
 from .._reporting.report import Report
+from .._risk.grids import map_rows
 from .._solving.problems import Problem
 from .._solving.status import Status, estimate_is_valid
-from ..decision._losses import map_rows
 from ._integrands import AtTheta, Contrast, Influence
 from ._summaries import Summarised
 

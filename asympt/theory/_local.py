@@ -10,9 +10,8 @@ from jax import Array
 from .._inputs.arguments import parameter_grid
 from .._inputs.chart import Chart
 from .._inputs.layout import Layout, ravel
-from .._laws.model import Model
-from .._laws.model_law import ModelLaw, law_without_draws
-from ..decision._family import drawn_at, require_model
+from .._laws.model import Model, require_model
+from .._laws.model_law import ModelLaw, drawn_at, law_without_draws
 from ._geometry import is_inside, require_tangent
 
 Source = Callable[[Array, int, Any], Any]

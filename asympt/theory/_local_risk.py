@@ -19,10 +19,10 @@ from .._laws.model import Model
 from .._laws.standard_normal import standard_normal
 from .._montecarlo.means import simulated_means
 from .._reporting.report import Report
-from ..decision._gaussian import normal_risk
-from ..decision._losses import Target
-from ..decision._number import Number
-from ..decision._risks import risk
+from .._risk.grids import Target
+from .._risk.normal import normal_risk
+from .._risk.number import Number
+from ..decision import risk
 from ._efficiency import convolution_bound
 from ._geometry import root_of
 from ._local import alternatives, sampling_law, shifts

@@ -9,7 +9,7 @@ import numpy as np
 from .._inputs.arguments import number_between
 from .._inputs.layout import not_found
 from .._laws.model import Model
-from ..decision._number import Number
+from .._risk.number import Number
 from ._efficiency import convolution_bound, positions_of
 from ._geometry import require_tangent, whitener_of
 from ._limit_result import Limit

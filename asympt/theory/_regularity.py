@@ -11,7 +11,7 @@ from .._inputs.arguments import number_between, whole_number
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
 from .._reporting.report import Report
-from ..decision._losses import Target, target_table
+from .._risk.grids import Target, target_table
 from ._efficiency import convolution_bound
 from ._local import alternatives, sampling_law, shifts, traced_source
 from ._local_risk import target_order

@@ -15,11 +15,11 @@ from .._inputs.arguments import number_between, whole_number
 from .._inputs.chart import make_chart
 from .._inputs.layout import ravel
 from .._laws.model import Model
+from .._laws.model_law import drawn_at
 from .._montecarlo.simulate import simulate
 from .._montecarlo.study import Study
 from .._solving.problems import Problem
 from .._solving.status import FitWarning
-from ..decision._family import drawn_at
 from ._lan import IMPOSSIBLE, Draw, log_ratios_at, sample_source, study_rows
 from ._local import alternatives, sampling_law, shifts
 

@@ -11,7 +11,7 @@ from .._inputs.arguments import whole_number
 from .._inputs.domains import Interval
 from .._laws.base import RowFunction
 from .._laws.model import Model
-from ..decision._losses import map_rows
+from .._risk.grids import map_rows
 from ._efficiency import convolution_bound
 from ._integrands import Influence
 from ._limit_result import Limit

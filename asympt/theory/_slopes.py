@@ -11,7 +11,7 @@ from .._inputs.arguments import whole_number
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
 from .._montecarlo.simulate import simulate
-from ..decision._number import Number
+from .._risk.number import Number
 from ._efficiency import convolution_bound
 from ._geometry import require_tangent
 from ._integrands import Terms

@@ -14,8 +14,8 @@ from .._compiling.closure import close
 from .._derivatives.mistakes import must_trace
 from .._laws.base import Bound, Law, RowFunction
 from .._laws.model import Model
+from .._risk.grids import Target
 from .._solving.problems import Problem
-from ..decision._losses import Target
 from ._efficiency import convolution_bound
 from ._geometry import require_tangent, tangents
 from ._integrands import AtTheta

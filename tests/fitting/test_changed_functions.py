@@ -46,10 +46,12 @@ def forbid_compiling(monkeypatch):
 
 
 def test_a_setting_is_seen_and_an_earlier_fit_keeps_its_own(monkeypatch):
-    first, twin = ap.fit(ap.Model(shifted), Y, 0.0), ap.fit(ap.Model(unshifted), Y, 0.0)
+    first, twin = ap.fit(ap.Model(shifted, support=ap.real), Y, 0.0), ap.fit(ap.Model(unshifted), Y, 0.0)
     stored = pickle.dumps(first)
     monkeypatch.setattr(SETTINGS, "shift", 2.0)
     assert_allclose([first.params, ap.fit(ap.Model(shifted), Y, 0.0).params], [3, 1])
+    with pytest.raises(ValueError, match="changed since the fit was made"):
+        ap.bootstrap(first, reps=10, kind="parametric")
     # The twin shares its program with a function that has changed since.
     assert pickle.loads(pickle.dumps(twin)).inputs.task.objective.program == first.inputs.task.objective.program
     with pytest.warns(UserWarning, match="has changed since"):
