@@ -21,7 +21,7 @@ class Closure(Record):
     Functions that compute the same from such arrays share one jaxpr, and so share compiled code.
     """
 
-    jaxpr: Jaxpr = eqx.field(static=True)
+    jaxpr: Any = eqx.field(static=True)
     output: Any = eqx.field(static=True)
     # For each leaf of the arguments, whether the result depends on it.
     used: tuple[bool, ...] = eqx.field(static=True)

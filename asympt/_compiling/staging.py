@@ -51,7 +51,7 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | np.generic | jax.Array)
 
 
-def split_arrays(tree: Any) -> tuple[Hashable, list[Any]]:
+def split_arrays(tree: Any) -> tuple[Any, list[Any]]:
     """A hashable record of all in `tree` that is not an array, and the arrays."""
     leaves, treedef = jax.tree.flatten(tree)
     statics = tuple(None if _is_array(leaf) else (type(leaf), leaf) for leaf in leaves)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._compiling.cache import CACHE
@@ -33,7 +33,7 @@ class Trace:
     `reads` holds the position and dtype of each column that it uses.
     """
 
-    jaxpr: Jaxpr
+    jaxpr: Any
     constants: tuple[Any, ...]
     captured_count: int
     reads: tuple[tuple[int, np.dtype], ...]

@@ -174,7 +174,8 @@ class _Hasher:
         return text + identity + (self._rule(eqn) if functions else "")
 
     def jaxpr(self, jaxpr: AnyJaxpr, arguments: Sequence[bool] = ()) -> str:
-        body, effects = opened(jaxpr), []
+        body = opened(jaxpr)
+        effects: list[str] = []
         values = list(getattr(jaxpr, "consts", ()))
         inputs = [f"{i}:{_type_text(var.aval)}" for i, var in enumerate([*body.constvars, *body.invars])]
         # Constants by value do not depend on their position, and neither should the arguments after them.

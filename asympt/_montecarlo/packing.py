@@ -64,7 +64,8 @@ def _definitions(owner: type | types.ModuleType) -> dict[str, Any]:
 
 
 def _members(owner: Any) -> dict[str, str]:
-    return {member.name: whole_hash(member.value) for member in owner} if isinstance(owner, enum.EnumType) else {}
+    members: Any = owner if isinstance(owner, enum.EnumType) else ()
+    return {member.name: whole_hash(member.value) for member in members}
 
 
 def _bring_up_to_date(owner: Any, state: tuple[str, dict[str, Any], dict[str, str], tuple[type, ...]]) -> None:

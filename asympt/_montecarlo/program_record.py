@@ -146,7 +146,8 @@ def _program_differences(stored: Header, traces: dict[str, str] | None, code: di
 
 def summary_of(experiment: "Experiment") -> dict[str, str]:
     """All the hashes of an experiment's programs, to compare what a worker has unpacked with what was sent."""
-    programs, found = Programs(experiment), {}
+    programs = Programs(experiment)
+    found: dict[str, str] = {}
     for i in {replicator: i for i, replicator in enumerate(experiment.replicators)}.values():
         record, where = programs.record(i), in_cell(experiment.cells[i].shown)
         found |= {name + where: value for name, value in record["traces"].items()} | record["code"]

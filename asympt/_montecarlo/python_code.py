@@ -57,7 +57,8 @@ def _names_read(code: types.CodeType) -> set[str]:
 
 
 def _function_parts(function: types.FunctionType) -> dict[str, Any]:
-    code, parts = function.__code__, {"defaults": (function.__defaults__, function.__kwdefaults__)}
+    code = function.__code__
+    parts: dict[str, Any] = {"defaults": (function.__defaults__, function.__kwdefaults__)}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             parts[name] = cell.cell_contents

@@ -93,7 +93,7 @@ def _identity(value: Any) -> Hashable:
     """Equal only for static values that no function can tell apart. Two functions may have the same label."""
     if type(value) is tuple:
         return tuple(map(_identity, value))
-    return (type(value), repr(value)) if type(value) in (int, float, str) else id(value)
+    return repr(value) if type(value) in (int, float, str) else id(value)
 
 
 def replicators_for(
