@@ -1,11 +1,10 @@
 """Keeps all arithmetic in float64."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+
+from .._jaxprs.interpreter import AnyJaxpr, equations
 
 EPS = float(np.finfo(np.float64).eps)
 
@@ -31,17 +30,17 @@ def require_float64() -> None:
         )
 
 
-def refuse_low_precision(jaxpr: Any, what: str) -> None:
+def refuse_low_precision(jaxpr: AnyJaxpr, what: str) -> None:
     """Raises if any step of `jaxpr` rounds to fewer than 64 bits."""
-    for eqn in jaxpr.eqns:
-        for inner in jaxprs_in_params(eqn.params):
-            refuse_low_precision(inner, what)
+    for eqn in equations(jaxpr):
         name = eqn.primitive.name
-        if name in _EXACT or (name == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_):
+        if name in _EXACT or (
+            name == "convert_element_type" and getattr(eqn.invars[0].aval, "dtype", None) == np.bool_
+        ):
             continue
         for var in eqn.outvars:
             dtype = getattr(var.aval, "dtype", np.bool_)
-            if jnp.issubdtype(dtype, jnp.floating) and dtype != np.float64:
+            if jnp.issubdtype(dtype, jnp.inexact) and dtype not in (np.float64, np.complex128):
                 raise TypeError(
                     f"The {what} computes `{name}` in {dtype}, which keeps about 7 digits. Remove any cast "
                     "to float32, and apply .astype(float) to float32, int32 and boolean values before "

@@ -197,6 +197,7 @@ class Graph:
         return self.apply("mul", a, b)
 
     def negative(self, x: Node) -> Node:
+        # For an unsigned type −1 wraps round, and so does the product.
         return self.mul(self.constant(-1, x.dtype), x)
 
     def subtract(self, a: Node, b: Node) -> Node:

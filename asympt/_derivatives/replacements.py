@@ -1,109 +1,197 @@
-"""Runs a user's jaxpr with JAX's special functions replaced by ones that have all their derivatives."""
+"""Runs a user's jaxpr with each part that lacks a derivative, or has a wrong one, replaced.
+
+Afterwards the function can be differentiated in either mode and to any order, wherever it is smooth.
+"""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 from .._functions.gamma_ratios import betaln
 from .._functions.incomplete import log_betainc, log_gammainc, log_gammaincc
 from .._functions.normal import log_ndtr
-from .._jaxprs.interpreter import bind
+from .._functions.stable import smooth
+from .._jaxprs import origins
+from .._jaxprs.bodies import bodies, with_bodies
+from .._jaxprs.calls import plain_call
+from .._jaxprs.interpreter import AnyJaxpr, bind, interpret, opened
+from .._jaxprs.markers import is_held_constant
+from .modes import WAYS, Function, Way, has_second_derivatives, with_forward_mode, with_reverse_mode
+from .stuck import holding_stuck_values
 
 # All arguments but the last are shapes. While those are free of θ, JAX's own function is faster and enough.
-_LOG_OF_INCOMPLETE: dict[str, Callable[..., jax.Array]] = {
+_LOG_OF_INCOMPLETE: dict[str, Callable[..., Array]] = {
     "igamma": log_gammainc,
     "igammac": log_gammaincc,
     "regularized_incomplete_beta": log_betainc,
 }
 # JAX's `betaln` has a wrong Hessian at a = b before 0.12, and since then takes seconds to compile. Its `log_ndtr` is
 # several times slower than ours.
-_WHOLE_CALLS: dict[str, Callable[..., jax.Array]] = {"betaln": betaln, "log_ndtr": log_ndtr}
-_BODIES = {"scan": ["jaxpr"], "while": ["body_jaxpr"], "cond": ["branches"]}
+_WHOLE_CALLS: dict[str, Callable[..., Array]] = {"betaln": betaln, "log_ndtr": log_ndtr}
+# Probabilities whose sum is further than this from 1 were not meant to add up, whatever rounding they went through.
+_TOTAL_TOLERANCE = 1e-6
 
 
-def _mark(eqn: Any) -> Any:
-    """The function that an equation calls, by its place in the source, or else its primitive."""
-    called = eqn.params.get({"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(eqn.primitive.name))
-    return eqn.primitive.name if called is None else called.jaxpr.debug_info.func_src_info
+@smooth
+def _nan_below(x: Array, limit: Array) -> Array:
+    """0, or NaN for an x below `limit`, to be added to a function that has no meaning there."""
+    return jnp.where(x < limit, np.nan, 0.0)
 
 
-@functools.cache
-def _marks(name: str) -> list[Any]:
-    """What one of JAX's functions traces to."""
-    arguments = [np.float64(1)] * len(inspect.signature(_WHOLE_CALLS[name]).parameters)
-    return [_mark(eqn) for eqn in jax.make_jaxpr(getattr(jax.scipy.special, name))(*arguments).jaxpr.eqns]
+@smooth
+def _nan_off_simplex(p: Array) -> Array:
+    return jnp.where(jnp.abs(jnp.sum(p, -1, keepdims=True) - 1) > _TOTAL_TOLERANCE, np.nan, 0.0)
 
 
-def _call_at(eqns: Sequence[Any], start: int) -> tuple[Callable[..., jax.Array], int] | None:
-    """Our version of the JAX function whose call begins at `start`, and how many equations that call has."""
-    first = eqns[start]
-    for name, ours in _WHOLE_CALLS.items():
-        # Tracing JAX's version takes time, so it waits for a hint. Before 0.12, `betaln` is inlined.
-        if (name in _mark(first) or (name, _mark(first)) == ("betaln", "min")) and _is_float64(first):
-            marks = _marks(name)
-            if [_mark(eqn) for eqn in eqns[start : start + len(marks)]] == marks:
-                return ours, len(marks)
-    return None
+def _count_times_log(log: Callable[[Array], Array], pole: float, count: Array, y: Array) -> Array:
+    """count·log(y). JAX's is 0 at a count of 0 even for a negative probability, and has no derivative at y = 0."""
+    return lax.mul(count, log(jnp.where(count == 0, pole + 1, y))) + _nan_below(y, pole)
 
 
-def _is_float64(eqn: Any) -> bool:
-    # Arithmetic in float32 is left as it is, to be refused later.
-    return all(var.aval.dtype == np.float64 for var in eqn.invars)
-
-
-def _concerns(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name in _LOG_OF_INCOMPLETE or _call_at(jaxpr.eqns, i) or _encloses(eqn)
-        for i, eqn in enumerate(jaxpr.eqns)
-    )
-
-
-def _encloses(eqn: Any) -> bool:
-    return any(map(_concerns, jaxprs_in_params(eqn.params)))
-
-
-def _rewritten(body: Any, moving: bool) -> Any:
-    if isinstance(body, tuple):
-        return tuple(_rewritten(branch, moving) for branch in body)
-    return jax.make_jaxpr(lambda *args: _run(body.jaxpr, body.consts, args, [moving] * len(args)))(*body.in_avals)
-
-
-def _apply(eqn: Any, args: list[Any], moving: list[bool]) -> list[Any]:
+def _replacement(eqn: JaxprEqn, moving: Sequence[bool]) -> Callable[..., Array] | None:
+    """Our version of one operation, given which of its operands move with θ."""
     name = eqn.primitive.name
-    if name in _LOG_OF_INCOMPLETE and any(moving[:-1]) and _is_float64(eqn):
-        return [jnp.exp(_LOG_OF_INCOMPLETE[name](*args))]
-    if name == "jit" and _encloses(eqn):
-        return _run(eqn.params["jaxpr"].jaxpr, eqn.params["jaxpr"].consts, args, moving)
-    if name in _BODIES and _encloses(eqn):
-        eqn = eqn.replace(params=eqn.params | {key: _rewritten(eqn.params[key], any(moving)) for key in _BODIES[name]})
-    return bind(eqn, *args)
+    if not _is_float64(eqn):
+        return None
+    if name in _LOG_OF_INCOMPLETE and any(moving[:-1]):
+        return lambda *args: jnp.exp(_LOG_OF_INCOMPLETE[name](*args))
+    if name == "lgamma" and origins.density_of(eqn):
+        # JAX's densities take a negative shape, between whose poles they have maxima.
+        return lambda x: lax.lgamma(x) + _nan_below(x, 0.0)
+    if list(moving) != [False, True]:
+        return None
+    if origins.is_special_function(eqn, "xlog1py"):
+        return lambda x, y: _count_times_log(jnp.log1p, -1.0, *jnp.broadcast_arrays(x, y))
+    if not origins.is_special_function(eqn, "xlogy"):
+        return None
+    xlogy = lambda x, y: _count_times_log(jnp.log, 0.0, *jnp.broadcast_arrays(x, y))
+    if origins.density_of(eqn) == "multinomial":
+        return lambda x, p: jnp.add(*jnp.broadcast_arrays(xlogy(x, p), _nan_off_simplex(p)))
+    return xlogy
 
 
-def _run(jaxpr: Any, constants: Sequence[Any], args: Sequence[Any], moving: Sequence[bool]) -> list[Any]:
-    known = {var: (value, False) for var, value in zip(jaxpr.constvars, constants, strict=True)}
-    known |= dict(zip(jaxpr.invars, zip(args, moving, strict=True), strict=True))
+def _is_float64(eqn: JaxprEqn) -> bool:
+    # Arithmetic in float32 is left as it is, to be refused later.
+    return all(getattr(var.aval, "dtype", None) == np.float64 for var in eqn.invars)
 
-    def read(var: Any) -> tuple[Any, bool]:
-        return (var.val, False) if isinstance(var, Literal) else known[var]
 
-    position = 0
-    while position < len(jaxpr.eqns):
-        eqn, (ours, length) = jaxpr.eqns[position], _call_at(jaxpr.eqns, position) or (None, 1)
-        values, moves = ([read(var)[i] for var in eqn.invars] for i in range(2))
-        results = [ours(*values)] if ours else _apply(eqn, values, moves)
-        position += length
-        known |= {var: (x, any(moves)) for var, x in zip(jaxpr.eqns[position - 1].outvars, results, strict=True)}
-    return [read(var)[0] for var in jaxpr.outvars]
+def _whole_calls(jaxpr: AnyJaxpr) -> dict[int, tuple[Callable[..., Array], JaxprEqn]]:
+    """By the id of the last equation of each call in `_WHOLE_CALLS`, our function and the call's first equation."""
+    eqns = opened(jaxpr).eqns
+    return {
+        id(eqns[start + length - 1]): (ours, first)
+        for start, first in enumerate(eqns)
+        for name, ours in _WHOLE_CALLS.items()
+        if _is_float64(first) and (length := origins.length_of_call(eqns, start, name))
+    }
+
+
+def _may_change(eqn: JaxprEqn) -> bool:
+    """Whether the equation or one inside it is of a kind that is replaced."""
+    if eqn.primitive.name in ("custom_vjp_call", "while"):
+        return True
+    if eqn.primitive.name in ("custom_jvp_call", "lgamma", *_LOG_OF_INCOMPLETE):
+        patterns = [[True] * len(eqn.invars), [False, True][-len(eqn.invars) :]]
+        return any(_replacement(eqn, moving) for moving in patterns)
+    if is_held_constant(eqn) or str(eqn.params.get("name")).startswith("_smooth_"):
+        return False
+    return any(map(_needs_rewriting, jaxprs_in_params(eqn.params)))
+
+
+def _needs_rewriting(jaxpr: AnyJaxpr) -> bool:
+    return bool(_whole_calls(jaxpr)) or any(map(_may_change, opened(jaxpr).eqns))
+
+
+class _Value(NamedTuple):
+    array: Any
+    moving: bool
+
+
+class _Rewriter:
+    """`has_loop` says afterwards whether θ passed through a `while_loop`, which has no reverse mode."""
+
+    def __init__(self, way: Way | None = None) -> None:
+        self._way, self._in_solver, self.has_loop = way, False, False
+
+    def run(self, jaxpr: AnyJaxpr, moving: Sequence[bool], args: Sequence[Any]) -> list[Any]:
+        return [value.array for value in self._call(jaxpr, list(map(_Value, args, moving)), locate=True)]
+
+    def _call(self, jaxpr: AnyJaxpr, args: Sequence[_Value], locate: bool = False) -> list[_Value]:
+        calls, operands = _whole_calls(jaxpr), {}
+
+        def rule(eqn: JaxprEqn, values: list[_Value]) -> list[_Value]:
+            operands[id(eqn)] = values
+            if id(eqn) not in calls:
+                return self._step(eqn, values)
+            # The call's earlier equations have no other use, and are dropped with the rest of the dead code.
+            ours, first = calls[id(eqn)]
+            given = operands[id(first)]
+            return [_Value(ours(*(value.array for value in given)), any(value.moving for value in given))]
+
+        return interpret(
+            jaxpr, args, origins.located(rule) if locate else rule, lambda value, aval: _Value(value, False)
+        )
+
+    def _step(self, eqn: JaxprEqn, values: list[_Value]) -> list[_Value]:
+        name, args, moving = eqn.primitive.name, [v.array for v in values], [v.moving for v in values]
+        enters = self._in_solver or _may_change(eqn)
+        if any(moving) and self._in_solver and origins.chooses_step_size(eqn):
+            return [_Value(x, False) for x in bind(eqn, *lax.stop_gradient(args))]
+        if enters and (body := plain_call(eqn)) is not None:
+            return self._call(body, values)
+        if enters and bodies(eqn, moving, True):
+            self.has_loop |= name == "while" and any(moving)
+            results = bind(with_bodies(eqn, moving, any(moving), self.run), *args)
+        elif not any(moving) or name == "stop_gradient":
+            return [_Value(x, False) for x in bind(eqn, *args)]
+        elif name == "custom_vjp_call":
+            results = self._reverse_only(eqn, args, moving)
+        elif (ours := _replacement(eqn, moving)) is not None:
+            results = [ours(*args)]
+        else:
+            results = bind(eqn, *args)
+        return [_Value(x, any(moving) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)) for x in results]
+
+    def _reverse_only(self, eqn: JaxprEqn, args: list[Any], moving: list[bool]) -> list[Any]:
+        if origins.is_solver_loop(eqn):
+            outside, self._in_solver = self._in_solver, True
+            results = self.run(eqn.params["call_jaxpr"], moving, args)
+            self._in_solver = outside
+            return results
+        wrap = lambda way: with_forward_mode(functools.partial(bind, eqn), way, functools.partial(_rerun, way))
+        if self._way is not None:
+            return wrap(self._way)(*args)
+        usable = (way for way in WAYS[:-1] if has_second_derivatives(wrap(way), args, moving))
+        return wrap(next(usable, WAYS[-1]))(*args)
+
+
+def _rerun(way: Way, fn: Function, args: Sequence[Array]) -> list[Array]:
+    moving = [jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) for x in args]
+    return _Rewriter(way).run(jax.make_jaxpr(fn)(*args), moving, args)
 
 
 def eval_with_replacements(jaxpr: Any, constants: Sequence[Any], theta: Any, *columns: Any) -> list[Any]:
-    """`eval_jaxpr` for a function of θ and some columns."""
-    if not _concerns(jaxpr):
+    """`eval_jaxpr` for a function of θ and some columns of finite numbers. It closes over no arrays of its own."""
+    count, args, rewriter = len(constants), (theta, *constants, *columns), _Rewriter()
+
+    def replaced(theta: Array, *others: Any) -> list[Array]:
+        moving = [False] * count + [True] + [False] * len(columns)
+        return rewriter.run(jaxpr, moving, [*others[:count], theta, *others[count:]])
+
+    if _needs_rewriting(jaxpr):
+        closed = jax.make_jaxpr(replaced)(*args)
+        changed = holding_stuck_values(closed, 0, 1 + count) or jaxpr_as_fun(closed)
+    elif (holding := holding_stuck_values(jaxpr, count, 1 + count)) is not None:
+        changed = lambda theta, *others: holding(*others[:count], theta, *others[count:])
+    else:
         return jax.core.eval_jaxpr(jaxpr, constants, theta, *columns)
-    return _run(jaxpr, constants, [theta, *columns], [True] + [False] * len(columns))
+    final = jax.make_jaxpr(changed)(*args)
+    # Arrays from inside a call that was opened need a call to carry them.
+    run = jax.jit(lambda *args: jaxpr_as_fun(final)(*args)) if final.consts else jaxpr_as_fun(final)
+    return (with_reverse_mode(run) if rewriter.has_loop else run)(*args)

@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn
 
-from .._jaxprs.interpreter import bind
+from .._compiling.cache import ByIdentity
+from .._jaxprs.calls import plain_call
+from .._jaxprs.elementwise import ELEMENTWISE_FUNCTIONS
+from .._jaxprs.interpreter import AnyJaxpr, bind, interpret
 from .graph import FLOAT, NATIVE, THETA, Graph, Node
 
 MAX_NODES = 40_000
@@ -110,14 +113,6 @@ _INDEXING["dynamic_update_slice"] = slice(2, None)
 _REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
 _REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}
 _RUNNING = {"cumsum": "add", "cumprod": "mul"}
-_ELEMENTWISE = frozenset(
-    {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
-    | {"div", "rem", "pow", "sqrt", "rsqrt", "cbrt", "exp2", "expm1", "log2", "logistic", "one_minus_square"}
-    | {"floor", "ceil", "round", "is_finite", "nextafter", "xor", "erf", "erfc", "erf_inv", "bessel_i0e", "bessel_i1e"}
-    | {"lgamma", "digamma", "polygamma", "zeta", "igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta"}
-    | {"sinpi", "cospi", "tanpi", "exp2m1", "log2p1", "fma", "fmuladd", "polynomial", "reduce_precision"}
-    | {"shift_left", "shift_right_arithmetic", "shift_right_logical"}
-)
 
 
 class Scalariser:
@@ -132,23 +127,18 @@ class Scalariser:
         value = np.asarray(value, dtype)
         return array_of([self.graph.constant(x, value.dtype) for x in value.flat], value.shape)
 
-    def call(self, jaxpr: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-        constants = [self.constants(c) for c in getattr(jaxpr, "consts", ())]
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+    def call(self, jaxpr: AnyJaxpr, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return interpret(jaxpr, args, self._step, lambda value, aval: self.constants(value, aval.dtype))
 
-        def read(var: Any) -> np.ndarray:
-            aval = var.aval
-            return self.constants(var.val, aval.dtype) if isinstance(var, Literal) else values[var]
-
-        for eqn in jaxpr.eqns:
-            avals = [v.aval for v in eqn.outvars]
-            if eqn.effects or not all(isinstance(getattr(a, "dtype", None), np.dtype) for a in avals):
-                raise NotScalar(f"it uses `{eqn.primitive.name}`")
-            self._require_room(sum(math.prod(aval.shape) for aval in avals))
-            result = self._equation(eqn, [read(v) for v in eqn.invars])
-            values.update(zip(eqn.outvars, result if isinstance(result, list) else [result], strict=True))
-        return [read(v) for v in jaxpr.outvars]
+    def _step(self, eqn: JaxprEqn, args: list[np.ndarray]) -> list[np.ndarray]:
+        avals: list[Any] = [v.aval for v in eqn.outvars]
+        if eqn.effects or not all(isinstance(getattr(a, "dtype", None), np.dtype) for a in avals):
+            raise NotScalar(f"it uses `{eqn.primitive.name}`")
+        if any(var.aval.dtype.kind == "c" for var in [*eqn.invars, *eqn.outvars]):  # type: ignore[attr-defined]
+            raise NotScalar("it uses complex numbers")
+        self._require_room(sum(math.prod(aval.shape) for aval in avals))
+        result = self._equation(eqn, args)
+        return result if isinstance(result, list) else [result]
 
     def _require_room(self, count: int) -> None:
         if len(self.graph) + count > MAX_NODES:
@@ -158,8 +148,8 @@ class Scalariser:
         graph, name, params = self.graph, eqn.primitive.name, eqn.params
         if name in _REARRANGEMENTS:
             return _REARRANGEMENTS[name](*args, **params)
-        if name in ("jit", "closed_call", "remat2", "checkpoint"):
-            return self.call(params.get("jaxpr") or params["call_jaxpr"], args)
+        if (body := plain_call(eqn)) is not None:
+            return self.call(body, args)
         if name == "custom_jvp_call":
             return self._custom(eqn, args)
         if name in _REDUCTIONS and args[0].size:
@@ -194,9 +184,8 @@ class Scalariser:
         values = [node for result in results for node in result.flat]
         if not any(node.reads for node in inputs):
             return results
-        # A rule calls its own function again; that call must come out as the same nodes.
-        key = str(eqn.params.get("name")), tuple(inputs), tuple(values)
-        operation = self._operations.setdefault(key, Operation(self, eqn, elementwise=False))
+        # Functions of one name and value may still have different rules, so only the equation itself identifies one.
+        operation = self._operations.setdefault(ByIdentity(eqn), Operation(self, eqn, elementwise=False))
         self._require_room(len(values) * len(inputs))
         return self._outputs(eqn, "custom", operation, lambda i: [values[i], *inputs])
 
@@ -215,7 +204,7 @@ class Scalariser:
             "select_n": self._select,
         }
         same_width = name == "bitcast_convert_type" and eqn.invars[0].aval.dtype.itemsize == dtype.itemsize
-        if name in rules or not (name in _ELEMENTWISE or same_width):
+        if name in rules or not (name in ELEMENTWISE_FUNCTIONS or same_width):
             return rules.get(name)
         key = name, str(eqn.params), tuple(v.aval.dtype for v in eqn.invars)
         operation = self._operations.setdefault(key, Operation(self, eqn, elementwise=True))
@@ -278,7 +267,11 @@ class Scalariser:
         # Serial numbers are kept apart from any value that a gather fills in.
         first = 2.0**40
         serial = {node: first + i for i, node in enumerate(nodes)}
-        trials = np.arange(-1, max(args[0].shape) + 1) if unknown else np.zeros(1, int)
+        trials = np.zeros(1, int)
+        if unknown:
+            # Every position, and one beyond each end, as far as the index's type can hold them.
+            limits = np.iinfo(next(iter(unknown)).dtype)
+            trials = np.arange(max(-1, limits.min), min(max(args[0].shape), limits.max) + 1)
         self._require_room(2 * len(trials) * math.prod(eqn.outvars[0].aval.shape))
 
         def numbers(i: int) -> np.ndarray:
@@ -297,5 +290,6 @@ class Scalariser:
             return cases[0, ...]
         (index,) = unknown
         low, high = (graph.constant(t, index.dtype) for t in trials[[0, -1]])
-        which = graph.subtract(graph.apply("min", graph.apply("max", index, low), high), low)
+        clipped = graph.convert(graph.apply("min", graph.apply("max", index, low), high), np.dtype(np.int64))
+        which = graph.add(clipped, graph.constant(-trials[0], clipped.dtype))
         return _map(lambda *options: self._select(which, *options), *(cases[t, ...] for t in range(len(trials))))

@@ -17,13 +17,12 @@ from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Task
 from .._solving.solve import sums_at
-from .._solving.special_values import off_ties
 from .inputs import box_coordinates, make_objective
 
 
 @staged
 def _scores(objective: Objective, theta: Array) -> Array:
-    return objective.scores(off_ties(objective, theta))
+    return objective.scores(theta)
 
 
 @staged
@@ -39,14 +38,42 @@ def objective_at(problem: Problem, theta: Any, data: Any) -> tuple[Objective, Ar
 
 
 def scores(problem: Problem, theta: Any, data: Any) -> Array:
-    """Each row's score ∂ log f/∂θ, (n, d); for equations or moments, their values."""
+    """Each row's score ∂ log f/∂θ, (n, d); for equations or moments, their values.
+
+    Args:
+        problem: a model, criterion, or set of equations or moments.
+        theta: the parameters, shaped as for `init`.
+        data: the rows.
+
+    Returns:
+        An array with a row for each term.
+
+    Example:
+        >>> import asympt as ap
+        >>> ap.scores(ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2), 1.0, [0.0, 3.0]).tolist()
+        [[-1.0], [2.0]]
+    """
     table = as_table(data)
     rows = _scores(*objective_at(problem, theta, table))
     return rows if problem.whole_sample else rows[: table.n]
 
 
 def observed_information(model: Problem, theta: Any, data: Any) -> Array:
-    """Minus the mean Hessian of the log-density, (d, d): the information per observation."""
+    """Minus the mean Hessian of the log-density, (d, d): the information per observation.
+
+    Args:
+        model: a model, or any other problem, whose mean bread is then given.
+        theta: the parameters, shaped as for `init`.
+        data: the rows.
+
+    Returns:
+        A matrix in the order of the flattened parameters.
+
+    Example:
+        >>> import asympt as ap
+        >>> ap.observed_information(ap.Model(lambda mu, y: -2 * (y - mu) ** 2), 1.0, [0.0, 3.0]).tolist()
+        [[4.0]]
+    """
     return _mean_bread(*objective_at(model, theta, data))
 
 
@@ -69,6 +96,23 @@ def expected_information(
 
     It raises if the density does not integrate to 1, the integral diverges, or the score's mean is not 0, as
     for Uniform(0, θ). Under a JAX transformation the result is then NaN.
+
+    Args:
+        model: a model with a `support` or a `sample`.
+        theta: the parameters, shaped as for `init`.
+        data: the covariates of a regression.
+        with_error: whether to return the Monte Carlo standard errors too.
+        draws: about how many draws to use, if the model has no `support`.
+        seed: the seed of those draws.
+
+    Returns:
+        The matrix, or with `with_error` the matrix and its errors.
+
+    Example:
+        >>> import asympt as ap
+        >>> information = ap.expected_information(ap.models.normal(), {"mu": 0.0, "sigma": 1.0})
+        >>> [round(float(x), 6) for x in information.diagonal()]
+        [1.0, 2.0]
     """
     if not isinstance(model, Model):
         raise TypeError(f"The expected information needs an ap.Model, not {type(model).__name__}.")

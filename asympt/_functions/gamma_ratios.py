@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._compiling.elementary import BERNOULLI, STIRLING_FROM, polynomial
-from .stable import above, floats, log1prel, univariate, within
+from .stable import above, floats, log1prel, smooth, univariate, within
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _STIRLING = [b / ((2 * k + 2) * (2 * k + 1)) for k, b in enumerate(BERNOULLI)]
@@ -37,11 +37,13 @@ def _deviance(a: Array, x: Array) -> Array:
     return x - a - a * jnp.where(near, jnp.log1p(jnp.where(near, step, 0.0)), jnp.log(x) - jnp.log(a))
 
 
+@smooth
 def log_gamma_kernel(a: Array, x: Array) -> Array:
     """log(xᵃ·e⁻ˣ/Γ(a))."""
     return 0.5 * jnp.log(a) - LOG_ROOT_TWO_PI - stirling_error(1 / a) - _deviance(a, x)
 
 
+@smooth
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:
     """log |B(a, b)|, accurate however large or unequal positive a and b are."""
     a, b = floats(a, b)

@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from .gamma_ratios import log_gamma_kernel, t_logpdf
-from .stable import floats, log1mexp
+from .stable import floats, log1mexp, smooth
 
 # The fractions need about 20·shape^⅓ terms, so larger shapes give NaN instead of a long wait.
 MAX_SHAPE = 1e12
@@ -96,7 +96,7 @@ def _log_beta_fraction(lower: Array, a: Any, b: Any, x: Array, y: Array) -> Arra
     return _log_scaled_beta_fraction(a, jnp.ones_like(a), b * x, a * y - b * x + 1, x, smaller)
 
 
-@jax.jit
+@smooth
 def negative_binomial_tails(k: Array, mean: Array, alpha: Array, log_pmf: Array) -> tuple[Array, Array]:
     """log P(Y < k) and log P(Y ≥ k), given log P(Y = k). The first is log I_p(1/α, k), smooth down to α = 0."""
     valid = (k <= MAX_SHAPE) & (alpha >= 0)
@@ -118,7 +118,7 @@ def _both_tails(far: Array, lower: Array, x: Array, valid: Array) -> tuple[Array
     return tail(jnp.where(lower, far, rest), -np.inf, 0.0), tail(jnp.where(lower, rest, far), 0.0, -np.inf)
 
 
-@jax.jit
+@smooth
 def _gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
     valid = (a > 0) & (a <= MAX_SHAPE) & (x >= 0)
     a, inner = jnp.where(valid, a, 1.0), jnp.where(valid & (x > 0) & (x < np.inf), x, 1.0)
@@ -126,7 +126,7 @@ def _gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
     return _both_tails(far, inner < a + 1, x, valid)
 
 
-@jax.jit
+@smooth
 def _beta_tails(a: Array, b: Array, x: Array) -> tuple[Array, Array]:
     y = 1 - x
     valid = (a > 0) & (b > 0) & (jnp.minimum(a, b) <= MAX_SHAPE) & (x >= 0) & (y >= 0)
@@ -159,7 +159,7 @@ def log_betaincc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
     return _beta_tails(*floats(a, b, x))[1]
 
 
-@jax.jit
+@smooth
 def _t_logcdf(t: Array, df: Array) -> Array:
     valid, infinite = (df > 0) & (df < np.inf), jnp.isinf(t)
     df, z = jnp.where(valid, df, 1.0), jnp.where(infinite, 0.0, t)

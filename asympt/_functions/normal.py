@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from .._compiling.elementary import polynomial
 from .gamma_ratios import LOG_ROOT_TWO_PI
-from .stable import above, floats, is_infinite, log1mexp
+from .stable import above, floats, is_infinite, log1mexp, smooth
 
 # A least-squares rational fit of φ(t)/Φ(−t) − t, exact to rounding for all t ≥ 0.
 _EXCESS = np.array(
@@ -85,6 +85,7 @@ def log_ndtr(x: ArrayLike) -> Array:
     return _log_ndtr(x)
 
 
+@smooth
 def log_ndtr_between(lower: ArrayLike, upper: ArrayLike) -> Array:
     """log(Φ(upper) − Φ(lower)). Either end may be infinite."""
     lower, upper = floats(lower, upper)
@@ -93,6 +94,7 @@ def log_ndtr_between(lower: ArrayLike, upper: ArrayLike) -> Array:
     return large + log1mexp(small - large)
 
 
+@smooth
 def ndtri_exp(log_p: ArrayLike) -> Array:
     """The x with log Φ(x) = `log_p`, also where the probability itself would underflow."""
     (log_p,) = floats(log_p)

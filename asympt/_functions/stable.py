@@ -3,9 +3,10 @@
 A branch that is not taken is fed a harmless argument, because reverse mode multiplies its NaN by zero.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._compiling.elementary import polynomial
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Long enough, within their radii, for the third derivatives too.
 _EXPREL = [1 / math.factorial(k + 1) for k in range(13)]
@@ -24,6 +27,26 @@ _LARGEST = float(np.finfo(float).max)
 def floats(*values: Any) -> list[Array]:
     """The values as float64 arrays of one shape."""
     return list(jnp.broadcast_arrays(*(jnp.asarray(value, float) for value in values)))
+
+
+def smooth(fn: F) -> F:
+    """Declares that `fn`, a function of float arrays, is smooth although it is pieced together from branches.
+
+    In a trace it becomes one call, whose name says so.
+    """
+
+    def named(*args: Array, **keywords: Array) -> Any:
+        return fn(*args, **keywords)
+
+    named.__name__ = named.__qualname__ = "_smooth_" + fn.__name__.lstrip("_")
+    compiled = jax.jit(named)
+
+    @functools.wraps(fn)
+    def call(*args: ArrayLike, **keywords: ArrayLike) -> Any:
+        keywords = {name: jnp.asarray(value, float) for name, value in keywords.items()}
+        return compiled(*(jnp.asarray(value, float) for value in args), **keywords)
+
+    return cast(F, call)
 
 
 def above(x: Array, threshold: Any) -> Array:
@@ -70,6 +93,7 @@ def log1prel(x: ArrayLike) -> Array:
     return _log1prel(*floats(x))
 
 
+@smooth
 def boxcox(x: ArrayLike, power: ArrayLike) -> Array:
     """(x^λ − 1)/λ for x ≥ 0, and log x at λ = `power` = 0. Box and Cox (1964)."""
     x, power = floats(x, power)
@@ -85,18 +109,21 @@ def inv_boxcox(y: ArrayLike, power: ArrayLike) -> Array:
     return jnp.exp(y * log1prel(power * y))
 
 
+@smooth
 def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
     """x·log y. At x = y = 0 it is 0, and so are its derivatives."""
     x, y = floats(x, y)
     return x * jnp.log(jnp.where((x == 0) & (y == 0), 1.0, y))
 
 
+@smooth
 def xlog1py(x: ArrayLike, y: ArrayLike) -> Array:
     """x·log(1 + y). At x = 0, y = −1 it is 0, and so are its derivatives."""
     x, y = floats(x, y)
     return x * jnp.log1p(jnp.where((x == 0) & (y == -1), 0.0, y))
 
 
+@smooth
 def softplus(x: ArrayLike) -> Array:
     """log(1 + eˣ)."""
     (x,) = floats(x)
@@ -109,6 +136,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
     return -softplus(-jnp.asarray(x, float))
 
 
+@smooth
 def log1mexp(x: ArrayLike) -> Array:
     """log(1 − eˣ) for x ≤ 0: the log-probability of the complement."""
     (x,) = floats(x)
@@ -116,6 +144,7 @@ def log1mexp(x: ArrayLike) -> Array:
     return jnp.where(near, jnp.log(-jnp.expm1(jnp.where(near, x, -1.0))), jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))))
 
 
+@smooth
 def standardize(bound: ArrayLike, location: ArrayLike, scale: ArrayLike) -> Array:
     """(bound − location)/scale for a positive scale. An infinite bound stays so, with derivatives 0."""
     bound, location, scale = floats(bound, location, scale)
@@ -123,6 +152,7 @@ def standardize(bound: ArrayLike, location: ArrayLike, scale: ArrayLike) -> Arra
     return jnp.where(infinite, bound, (jnp.where(infinite, 0.0, bound) - location) / scale)
 
 
+@smooth
 def log_between(cdf_lower: Array, cdf_upper: Array, sf_lower: Array, sf_upper: Array) -> Array:
     """log P(lower < Y ≤ upper) from the logs of both tails at both ends, using the pair that does not cancel."""
     left = above(sf_lower, cdf_upper)

@@ -7,17 +7,24 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from .._compiling.closure import trace_once
 from .._compiling.record import Record
 from .._compiling.staging import stored
+from .._derivatives.branches import guarded
+from .._derivatives.gaps import gaps_of
 from .._derivatives.sums import PreparedRows, weigh
 from .._numerics.chunks import chunk_length, scan_rows
 from .program import Program
+from .special_values import distances, find_stencil, interpolated, nudged
 
 T = TypeVar("T")
 
+# From this many parameters a design is read where it lies, because a copy of it would cost more than the pass.
 _WIDE = 128
+# Rows that are enough to tell whether a special value is far off.
+_GLANCE = 8
 
 
 class Sums(NamedTuple):
@@ -37,6 +44,9 @@ class Objective(Record):
 
     A law is this with quadrature weights, and a bootstrap sample this with counts. Weights are frequencies
     unless `sampling`, and a row of weight 0 is absent.
+
+    All derivatives are right at special values of θ, at ties, and beside a branch that is not finite. That holds too
+    for those that JAX takes of `outputs`, `terms` and `total`, except at ties.
     """
 
     program: Program = eqx.field(static=True)
@@ -85,11 +95,43 @@ class Objective(Record):
         """The `inputs` of a function of the whole sample."""
         return self.captured, self.columns
 
+    def _output(self, theta: Array, inputs: Any) -> Array:
+        program = self.program
+        return (
+            guarded(program.trace)(theta, *inputs).ravel() if program.formula is None else program.output(theta, inputs)
+        )
+
+    def _outputs_as_written(self, theta: Array) -> Array:
+        if self.program.whole_sample:
+            return self._output(theta, self.whole_inputs())[:, None]
+        return self.map_rows(lambda inputs: self._output(theta, inputs))
+
+    def _total_as_written(self, theta: Array) -> Array:
+        return jnp.sum(weigh(jax.vmap(self.program.term_from)(self._outputs_as_written(theta)), self.weights), 0)
+
+    def _across(self, theta: Array, fn: Callable[[Array], T]) -> T:
+        """`fn(theta)`, interpolated if θ is on or beside a special value."""
+        program, gaps = self.program, gaps_of(self.program.trace)
+        if gaps is None:
+            return fn(theta)
+        rows, still = lax.stop_gradient((self, jnp.asarray(theta)))
+        if program.whole_sample:
+            few, apart = rows, distances(program, still, rows.whole_inputs())
+        else:
+            columns, weights = jax.tree.map(lambda x: x[:_GLANCE], (rows.columns, rows.weights))
+            few = dataclasses.replace(rows, columns=columns, weights=weights)
+            shared, own = (rows if gaps.by_row else few).map_rows(lambda inputs: distances(program, still, inputs))
+            apart = shared[0], jnp.max(own, 0)
+
+        def probe(part: Objective) -> Callable[[Array], Array]:
+            present = None if part.weights is None else (part.weights != 0).astype(float)
+            return trace_once(lambda at: weigh(part._outputs_as_written(at), present), still)[0]
+
+        return interpolated(find_stencil(program, still, apart, probe(rows), probe(few)), theta, fn)
+
     def outputs(self, theta: Array) -> Array:
         """The user's function, a flat row of values for each term."""
-        if self.program.whole_sample:
-            return self.program.output(theta, self.whole_inputs())[:, None]
-        return self.map_rows(lambda inputs: self.program.output(theta, inputs))
+        return self._across(theta, self._outputs_as_written)
 
     def terms(self, theta: Array) -> Array:
         """Unweighted terms: (n,) of a maximand, or (n, m) of equations."""
@@ -100,15 +142,21 @@ class Objective(Record):
 
     def score(self, theta: Array) -> Array:
         """Σ wψ, for a maximand its gradient."""
-        return jax.grad(self.total)(theta) if self.program.maximises else self.total(theta)
+        if not self.program.maximises:
+            return self.total(nudged(self.program, theta))
+        return self._across(theta, lambda at: jax.grad(self._total_as_written)(nudged(self.program, at)))
 
     def scores(self, theta: Array) -> Array:
         """Each row's unweighted ψ, (n, m)."""
         if not self.program.maximises:
             return self.terms(theta)
+        return self._across(theta, lambda at: self._scores_as_written(nudged(self.program, at)))
+
+    def _scores_as_written(self, theta: Array) -> Array:
         if self.program.whole_sample:
-            return jax.jacfwd(self.terms)(theta)
-        return self.map_rows(lambda inputs: jax.grad(self.program.term)(theta, inputs))
+            return jax.jacfwd(lambda at: jax.vmap(self.program.term_from)(self._outputs_as_written(at)))(theta)
+        term = lambda at, inputs: self.program.term_from(self._output(at, inputs))
+        return self.map_rows(lambda inputs: jax.grad(term)(theta, inputs))
 
     def _scan(self, fn: Callable[["Objective"], tuple[Any, Any]], width: int) -> tuple[Any, Any]:
         if self.program.whole_sample:
@@ -131,9 +179,9 @@ class Objective(Record):
 
     def passes(self) -> "Passes":
         """The function from θ to its `Sums`. Make it outside a loop: that is when the data are prepared."""
-        if self.program.formula is not None and self.length <= chunk_length(self.columns):
-            return _FormulaPasses(self, reused=True)
-        return Passes(self)
+        at_once = self.program.formula is not None and self.length <= chunk_length(self.columns)
+        passes = _FormulaPasses(self, reused=True) if at_once else Passes(self)
+        return passes if gaps_of(self.program.trace) is None else _InterpolatedPasses(passes)
 
     def gram(self, rows: Array) -> Array:
         """Σ rowᵢ·rowᵢᵀ, weighted as the variance of a weighted sum of independent rows is."""
@@ -155,7 +203,9 @@ class Passes:
 
     def __call__(self, theta: Array) -> Sums:
         if self.objective.program.formula is None:
-            return self.objective.in_chunks(lambda part: _array_sums(part, theta), len(theta))
+            # A solver's last steps are as small as a nudge of any other number would be.
+            moved = nudged(self.objective.program, theta, zeros_only=True)
+            return self.objective.in_chunks(lambda part: _array_sums(part, moved), len(theta))
         return self.objective.in_chunks(lambda part: _FormulaPasses(part)(theta))
 
     def without_bread(self, theta: Array) -> Sums:
@@ -176,12 +226,32 @@ class Passes:
         return self.objective.in_chunks(lambda part: _FormulaPasses(part).meat(theta))
 
 
+class _InterpolatedPasses(Passes):
+    """Passes of a function that has special values."""
+
+    def __init__(self, plain: Passes) -> None:
+        super().__init__(plain.objective)
+        self._plain = plain
+
+    def __call__(self, theta: Array) -> Sums:
+        return self.objective._across(theta, self._plain)
+
+    def without_bread(self, theta: Array) -> Sums:
+        return self.objective._across(theta, self._plain.without_bread)
+
+    def meat(self, theta: Array) -> Array:
+        if self.objective.program.formula is None:
+            # It is made of `scores`, which are interpolated already.
+            return self._plain.meat(theta)
+        return self.objective._across(theta, self._plain.meat)
+
+
 def _array_sums(objective: Objective, theta: Array) -> Sums:
     def score_and_more(theta: Array) -> tuple[Array, tuple[Array, Any, Any]]:
         if objective.program.maximises:
-            value, score = jax.value_and_grad(objective.total)(theta)
+            value, score = jax.value_and_grad(objective._total_as_written)(theta)
             return score, (score, value, None)
-        terms = objective.terms(theta)
+        terms = objective._outputs_as_written(theta)
         score = jnp.sum(weigh(terms, objective.weights), 0)
         return score, (score, None, jnp.sum(weigh(terms**2, objective.meat_weights), 0))
 

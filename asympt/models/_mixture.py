@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._functions.rejection import normal_from, uniform
+from .._functions.stable import smooth
 from .._inputs.arguments import whole_number
 from .._inputs.domains import positive, real, simplex
 from ._continuous import NORMAL
@@ -15,6 +16,7 @@ from ._ready import Family, ReadyModel, Start
 from ._rough import library, repeat, root_mean_square
 
 
+@smooth
 def log_mix(weights: Array | float, logs: Array) -> Array:
     """log Σ weights·exp(logs). The weights stay outside the exponent, so one of 0 has finite derivatives."""
     top = lax.stop_gradient(jnp.max(logs))
