@@ -1,35 +1,167 @@
-"""Finds the terms of a whole-sample function that are not the contributions of independent rows."""
+"""Finds out whether the terms of a whole-sample function can stand for independent contributions.
+
+Rows of the real data are moved about, at the estimate, to see which terms respond. Each check evaluates the function
+a few times, and needs no n × n array.
+"""
 
 import dataclasses
+import enum
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._solving.cases import CaseWeighted
+from .._covariance.base import Covariance
+from .._numerics.linalg import irregular
 from .._solving.objective import Objective
+from .._solving.status import first_status
 
-SHARED_TERMS = (
-    "The terms depend on other rows but not on their order, as Cox's do, so their gradients are not the rows' "
-    "scores and give no robust errors. Write the function as terms(theta, data, weights), with each row entering "
+# Fewer terms than this, each of them a sum over rows, have no spread to speak of.
+_FEW_TERMS = 10
+# A term has changed if it has moved by more than this share of the terms' size. Cox's move by about 1/n.
+_ROUNDING = 1e-11
+# At most this many pairs of neighbouring rows are exchanged, each within a stretch of at least `_STRETCH` terms.
+_PAIRS, _STRETCH = 16, 6
+# A moving window of up to this share of the sample looks like a set of rows from some of the pairs.
+_WINDOW = 0.25
+# HAC errors allow this share of the terms to depend on rows on both sides of the middle.
+_NEIGHBOURS = 0.1
+
+_USE_WEIGHTS = (
+    "If the rows are independent cases, write the function as terms(theta, data, weights), with each row entering "
     "the others' terms by its weight, or use ap.models.cox."
 )
 
 
-def shares_terms(objective: Objective, theta: Array) -> Array:
-    """Whether a whole-sample function without case weights couples rows whose order it ignores."""
-    n = objective.length
-    if not objective.program.whole_sample or isinstance(objective, CaseWeighted) or n != len(objective.columns[0]):
-        return jnp.array(False)
-    objective, theta = lax.stop_gradient((objective, theta))
-    rows = np.arange(n)
-    mixed = np.concatenate([rows[1::2], rows[::2][::-1]])
-    doubled = rows - rows % 2
+class Coupling(enum.IntEnum):
+    """Why the gradients of a `Joint`'s terms give no robust errors."""
+
+    NONE = 0
+    FEW_TERMS = 1
+    SHARED_ROWS = 2
+    BOTH_SIDES = 3
+    ACROSS_CLUSTERS = 4
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Coupling.FEW_TERMS: "The function gives too few terms for robust errors, which come from their spread. Return a "
+    "term for each observation, not their sum.",
+    Coupling.SHARED_ROWS: "The terms depend on other rows but not on their order, as Cox's do, so their gradients "
+    f"are not the rows' scores and give no robust errors. {_USE_WEIGHTS}",
+    Coupling.BOTH_SIDES: "The terms depend on both earlier and later rows, so their gradients may be correlated, and "
+    f"give no robust errors. If they depend on near neighbours only, use ap.HAC. {_USE_WEIGHTS}",
+    Coupling.ACROSS_CLUSTERS: "Some terms depend on rows of other clusters, so the clusters' sums are not independent "
+    f"and give no clustered errors. For a time series use ap.HAC. {_USE_WEIGHTS}",
+}
+
+
+def needs_check(objective: Objective) -> bool:
+    """Whether the terms may depend on other rows in a way that the scores do not allow for."""
+    return objective.program.whole_sample and not getattr(objective, "case_weighted", False)
+
+
+def has_few_terms(objective: Objective) -> bool:
+    """Whether the terms are a few sums over rows, so that their number is no sample size."""
+    if not needs_check(objective):
+        return False
+    terms, rows = objective.length, max((len(column) for column in objective.columns), default=0)
+    return terms == 1 or (2 * terms <= rows and terms < max(_FEW_TERMS, objective.program.chart.size + 1))
+
+
+def _changed(objective: Objective, theta: Array, orders: list[Array]) -> Array:
+    """For each of `orders`, which terms change when the rows are taken in that order."""
 
     def terms(order: Array) -> Array:
         columns = tuple(jnp.asarray(column)[order] for column in objective.columns)
         return dataclasses.replace(objective, columns=columns).terms(theta)
 
-    plain, of_mixed, of_doubled = lax.map(terms, jnp.asarray(np.stack([rows, mixed, doubled])))
-    noise = 1e-9 * jnp.max(jnp.abs(plain))
-    return jnp.all(jnp.abs(of_mixed - plain[mixed]) <= noise) & jnp.any(jnp.abs(of_doubled - plain)[::2] > noise)
+    values = lax.map(terms, jnp.stack([jnp.arange(len(orders[0])), *orders]))
+    present = jnp.isfinite(values[0]) if objective.weights is None else objective.weights != 0
+    size = jnp.where(present, jnp.abs(values[0]), 0.0)
+    return present[None, :] & ~(jnp.abs(values[1:] - values[:1]) <= _ROUNDING * (size + jnp.mean(size))[None, :])
+
+
+def _differ(objective: Objective, first: Array, second: Array) -> Array:
+    """Whether the rows `first` differ from the rows `second`."""
+    columns = (jnp.asarray(column).reshape(len(column), -1) for column in objective.columns)
+    return jnp.any(jnp.stack([jnp.any(column[first] != column[second], 1) for column in columns]), 0)
+
+
+def _rotated(objective: Objective, rows: np.ndarray) -> Array:
+    """All the rows, with `rows` rotated by the fewest places that put another value in the first of them."""
+    shift = jnp.argmax(_differ(objective, rows, rows[:1]))
+    return jnp.arange(len(objective.columns[0])).at[rows].set(jnp.roll(rows, -shift))
+
+
+def _in_sequence(objective: Objective, theta: Array, neighbours_allowed: bool) -> Array:
+    """Whether the terms are those of independent rows, of separate groups, or of a series given its past.
+
+    A risk set of sorted rows is also a past, but one whose order does not matter. So a term of Cox's kind changes
+    when a row is overwritten by its neighbour, and not when the two are exchanged. A recursion's start-up from the
+    whole sample's mean does too, but its later terms depend on the order.
+    """
+    terms, n = objective.length, len(objective.columns[0])
+    count = int(np.clip(min(terms, n) // _STRETCH, 1, _PAIRS))
+    pairs = np.minimum(((np.arange(count) + 0.45 + 0.2 * irregular(count)) * n / count).astype(int) - 1, n - 2).clip(0)
+    exchanged, overwritten, half = np.arange(n), np.arange(n), n // 2
+    exchanged[pairs], exchanged[pairs + 1], overwritten[pairs + 1] = pairs + 1, pairs, pairs
+    halves = [_rotated(objective, np.arange(half)[::-1]), _rotated(objective, np.arange(half, n))]
+    by_exchange, by_overwriting, by_early, by_late = _changed(objective, theta, [exchanged, overwritten, *halves])
+
+    def in_stretches(flags: Array) -> Array:
+        return jax.ops.segment_sum(flags.astype(int), np.arange(terms) * count // terms, count, indices_are_sorted=True)
+
+    # An exchange changes the two rows' own terms in any case.
+    ordered = in_stretches(by_exchange) > 2
+    as_set = ~ordered & (in_stretches(by_overwriting & ~by_exchange) > 0) & _differ(objective, pairs, pairs + 1)
+    shared = jnp.sum(as_set) > _WINDOW * jnp.sum(as_set | ordered)
+
+    # The middle row belongs to the terms from `first` to `last`, depending on how many a start-up has dropped.
+    dropped = n - terms if 0 <= n - terms <= n // 4 else 0
+    first, last = (half - dropped, half) if dropped or terms == n else (half * terms // n, -(-half * terms // n))
+    one_sided = ~jnp.any(by_late[: max(first, 0)]) | ~jnp.any(by_early[last:])
+    local = jnp.sum(by_early & by_late) <= max(1, _NEIGHBOURS * terms if neighbours_allowed else 1)
+    return first_status((shared, Coupling.SHARED_ROWS), (~(one_sided | local), Coupling.BOTH_SIDES))
+
+
+def _across_clusters(objective: Objective, theta: Array, codes: Array) -> Array:
+    """Whether the terms of half of the clusters change when the other half's rows are drawn anew from that half."""
+    n = objective.length
+    # The golden ratio splits the clusters in a way that no nesting of them follows.
+    side = jnp.asarray(codes) * 0.6180339887498949 % 1 < 0.5
+    draws = np.random.default_rng(0).random(n)
+
+    def redrawn(chosen: Array) -> Array:
+        places = jnp.searchsorted(jnp.cumsum(chosen), jnp.floor(draws * jnp.sum(chosen)).astype(int) + 1)
+        return jnp.where(chosen, jnp.minimum(places, n - 1), np.arange(n))
+
+    return jnp.any(_changed(objective, theta, [redrawn(side), redrawn(~side)]) & jnp.stack([~side, side]))
+
+
+def coupling(objective: Objective, theta: Array, covariance: Covariance) -> Array:
+    """The `Coupling` that keeps the terms' gradients from giving `covariance`, which is made of scores."""
+    if has_few_terms(objective):
+        return jnp.int32(Coupling.FEW_TERMS)
+    if not needs_check(objective) or not objective.columns or len(objective.columns[0]) < 2:
+        return jnp.int32(Coupling.NONE)
+    objective, theta = lax.stop_gradient((objective, theta))
+    if clusters := [codes for codes in covariance.groupings() if codes is not None]:
+        return first_status(*((_across_clusters(objective, theta, c), Coupling.ACROSS_CLUSTERS) for c in clusters))
+    return _in_sequence(objective, theta, covariance.units == "block")
+
+
+def assumption(objective: Objective, covariance: Covariance) -> str:
+    """What the robust errors of a whole-sample function assume, for a summary."""
+    if not needs_check(objective):
+        independent = {"cluster": "clusters", "block": "rows that are far apart"}.get(str(covariance.units), "rows")
+        return f"that the {independent} are independent, and that a row enters other terms only by its weight"
+    if covariance.units == "cluster":
+        return "that the clusters are independent; each term was found to depend only on its own cluster"
+    if covariance.units == "block":
+        return "that the correlation of the terms' scores dies out with the lag"
+    return "that the terms' scores are uncorrelated, as they are if each has mean zero given the past"

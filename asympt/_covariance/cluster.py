@@ -1,7 +1,7 @@
 """Cluster-robust covariance, one-way and multiway."""
 
 import itertools
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from .._inputs.labels import label_codes
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
-from .base import Covariance, Robust, Variance
+from .base import Covariance, Robust, UnitKind, Variance
 
 _MAX_WAYS = 6
 _CORRECTIONS = {
@@ -67,26 +67,33 @@ def _subsets(ways: int) -> list[tuple[int, ...]]:
 
 
 class BoundCluster(Robust):
-    """`groupings` has each row's code for each way of clustering, and then for each intersection of ways."""
+    """`codes` has each row's code for each way of clustering, and then for each intersection of ways."""
 
-    groupings: tuple[Array, ...]
+    codes: tuple[Array, ...]
     correction: str = eqx.field(static=True)
+
+    units: ClassVar[UnitKind] = "cluster"
 
     @property
     def ways(self) -> int:
-        return len(self.groupings).bit_length()
+        return len(self.codes).bit_length()
+
+    def groupings(self) -> tuple[Array, ...]:
+        return self.codes[: self.ways]
 
     def of_sum(self, rows: Array, objective: Objective) -> Variance:
-        n, total, counts = objective.length, jnp.zeros((rows.shape[1],) * 2), []
+        n, total, counts, parts = objective.length, jnp.zeros((rows.shape[1],) * 2), [], []
         present = jnp.ones(n) if objective.weights is None else (objective.weights != 0).astype(float)
-        for subset, codes in zip(_subsets(self.ways), self.groupings, strict=True):
+        for subset, codes in zip(_subsets(self.ways), self.codes, strict=True):
             slots = n if is_traced(codes) else int(np.max(codes)) + 1
             sums = jax.ops.segment_sum(weigh(rows, objective.weights), codes, slots)
             counts.append(jnp.sum(jax.ops.segment_sum(present, codes, slots) > 0).astype(float))
             factor = 1.0 if self.correction == "none" else counts[-1] / (counts[-1] - 1)
-            total = total - (-1) ** len(subset) * factor * sums.T @ sums
+            parts.append(sums.T @ sums)
+            total = total - (-1) ** len(subset) * factor * parts[-1]
         fewest = jnp.min(jnp.stack(counts))
-        return Variance(jnp.where(fewest > 1, total, np.nan), fewest - 1, detail=fewest)
+        total = jnp.where(fewest > 1, total, np.nan)
+        return Variance(total, fewest - 1, detail=fewest, parts=tuple(parts[: self.ways]))
 
     def estimate(self, task: Task, solution: Solution) -> Variance:
         variance, n = super().estimate(task, solution), task.objective.count

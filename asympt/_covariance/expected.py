@@ -41,4 +41,6 @@ class Expected(Covariance):
         return Variance(jnp.where(inflation < MAX_INFLATION, inverse, np.nan), None, status, error)
 
     def describe(self, detail: float) -> str:
-        return "expected information" + f", by Monte Carlo with a relative error of {detail:.2g}" * (detail > 0)
+        if detail > 0:
+            return f"expected information, by Monte Carlo with a relative error of {detail:.2g}"
+        return "expected information"

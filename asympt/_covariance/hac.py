@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,7 +16,8 @@ from .._inputs.data import Table
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
-from .base import Covariance, Robust, Variance
+from .base import Covariance, Robust, UnitKind, Variance
+from .frame import Frame
 
 # Up to this bandwidth, matrix products are faster than a Fourier transform.
 _BAND = 48
@@ -79,6 +80,8 @@ class HAC(Robust):
     kernel: str = eqx.field(static=True)
     adjust: bool = eqx.field(static=True)
 
+    units: ClassVar[UnitKind] = "block"
+
     def __init__(self, lags: Any = None, kernel: str = "bartlett", *, adjust: bool = False) -> None:
         kernel = "quadratic_spectral" if kernel == "qs" else kernel.lower().replace("-", "_")
         if kernel not in _KERNELS:
@@ -125,7 +128,12 @@ class HAC(Robust):
         variance, n = super().estimate(task, solution), task.objective.count
         return variance._replace(matrix=variance.matrix * (n / (n - task.free_count) if self.adjust else 1.0))
 
+    def in_frame(self, task: Task, solution: Solution, frame: Frame, blind: Array) -> Array:
+        # Automatic lags are those for θ's own coordinates.
+        lags = self.estimate(task, solution).detail if self.lags is None else self.lags
+        return Robust.in_frame(HAC(lags, self.kernel, adjust=self.adjust), task, solution, frame, blind)
+
     def describe(self, detail: float) -> str:
-        lags = f"{detail:.3g} lags" + " (automatic)" * (self.lags is None)
+        lags = f"{detail:.3g} lags (automatic)" if self.lags is None else f"{detail:.3g} lags"
         factor = "times n/(n-k)" if self.adjust else "no small-sample factor"
         return f"HAC sandwich, {self.kernel} kernel, {lags}, observed bread, no prewhitening, {factor}"

@@ -1,5 +1,7 @@
 """Sandwiches for independent rows: HC0 to HC3."""
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,11 @@ from jax import Array, lax
 from .._derivatives.sums import weigh
 from .._solving.objective import Objective
 from .._solving.solution import Solution, Task
-from .base import Robust, Variance
+from .base import Robust, UnitKind, Variance
+from .frame import Frame
+
+# A row's leverage is 1, to rounding, if 1/(1 − h) exceeds this.
+_FULL_LEVERAGE = 1e9
 
 
 def _row_breads(objective: Objective, theta: Array) -> tuple[Array, Array]:
@@ -47,25 +53,32 @@ def _square_root(a: Array) -> Array:
     return jnp.where(jnp.abs(jnp.trace(root @ inverse_root) - len(a)) < 1e-8, root, np.nan)
 
 
-def leverage_corrected(objective: Objective, theta: Array, inverse_bread: Array, power: float) -> Array:
-    """(I − A⁻¹Aᵢ)^(−power)·A⁻¹ψᵢ for each row, with `power` ½ or 1. NaN where a row has full leverage.
+def leverage_corrected(
+    objective: Objective, theta: Array, inverse_bread: Array, power: float, axes: Array | None = None
+) -> tuple[Array, Array]:
+    """(I − A⁻¹Aᵢ)^(−power)·A⁻¹ψᵢ for each row, with `power` ½ or 1, and whether the row has full leverage.
 
     With one linear predictor this divides by (1 − hᵢ)^power. With power 1 it is the change in θ̂ that one
-    Newton step predicts if the row is left out.
+    Newton step predicts if the row is left out. A row of full leverage is left as it is. With the `axes` of a
+    frame, `inverse_bread` leads to the frame's coordinates, and so does the result.
     """
 
-    def correct(score: Array, left: Array, right: Array) -> Array:
+    def correct(score: Array, left: Array, right: Array) -> tuple[Array, Array]:
+        right = right if axes is None else right @ axes
         plain, pulled = inverse_bread @ score, inverse_bread @ left
         rest = jnp.eye(len(right)) - right @ pulled
+        full = ~(jnp.abs(jnp.trace(_inverse(rest))) < _FULL_LEVERAGE)
         factor = _inverse(rest if power == 1 else rest + _square_root(rest))
-        return jnp.where(jnp.abs(jnp.trace(factor)) < 1e10, plain + pulled @ (factor @ (right @ plain)), np.nan)
+        return jnp.where(full, plain, plain + pulled @ (factor @ (right @ plain))), full
 
     def of_part(part: Objective) -> Array:
         left, right = _row_breads(part, theta)
-        return jax.vmap(correct)(part.scores(theta), weigh(left, part.weights) if part.sampling else left, right)
+        rows, full = jax.vmap(correct)(part.scores(theta), weigh(left, part.weights) if part.sampling else left, right)
+        return jnp.column_stack([rows, full.astype(float)])
 
     formula = objective.program.formula
-    return objective.rows_in_chunks(of_part, len(theta) * (len(formula.predictors) if formula else len(theta)))
+    rows = objective.rows_in_chunks(of_part, len(theta) * (len(formula.predictors) if formula else len(theta)))
+    return rows[:, :-1], rows[:, -1] > 0
 
 
 class Heteroskedastic(Robust):
@@ -73,18 +86,27 @@ class Heteroskedastic(Robust):
 
     number: int = eqx.field(static=True)
 
+    units: ClassVar[UnitKind] = "pairs"
+
     def of_sum(self, rows: Array, objective: Objective) -> Variance:
         return Variance(objective.gram(rows))
 
     def estimate(self, task: Task, solution: Solution) -> Variance:
         objective = task.objective
         if self.number >= 2:
-            rows = leverage_corrected(objective, solution.theta, solution.inverse_bread, (self.number - 1) / 2)
+            rows, _ = leverage_corrected(objective, solution.theta, solution.inverse_bread, (self.number - 1) / 2)
             return self.of_sum(rows, objective)
         # With no row to spare the residuals are all zero, whatever the noise.
         spare = jnp.where(objective.count > task.free_count, objective.count - task.free_count, np.nan)
         factor = objective.count / spare if self.number == 1 else jnp.where(objective.count > 1, 1.0, np.nan)
         return Variance(solution.sandwich * factor)
+
+    def in_frame(self, task: Task, solution: Solution, frame: Frame, blind: Array) -> Array:
+        if self.number < 2:
+            return super().in_frame(task, solution, frame, blind)
+        power = (self.number - 1) / 2
+        rows, _ = leverage_corrected(task.objective, solution.theta, frame.from_scores, power, frame.axes)
+        return task.objective.gram(rows)
 
     def describe(self, detail: float) -> str:
         corrections = (

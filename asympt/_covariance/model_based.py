@@ -3,15 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .._derivatives.sums import weigh
 from .._inputs.data import Table
-from .._numerics.linalg import MAX_INFLATION
+from .._numerics.linalg import MAX_INFLATION, positive_inverse, sandwich, with_identity
 from .._solving.linearisation import invert_information
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
 from .base import Covariance, Variance
+from .frame import Frame
 
 
 def _require_maximand(problem: Problem, name: str) -> None:
@@ -28,6 +30,9 @@ class Observed(Covariance):
     def estimate(self, task: Task, solution: Solution) -> Variance:
         return Variance((solution.inverse_bread + solution.inverse_bread.T) / 2)
 
+    def in_frame(self, task: Task, solution: Solution, frame: Frame, blind: Array) -> Array:
+        return positive_inverse(frame.bread)[0]
+
     def describe(self, detail: float) -> str:
         return "observed information"
 
@@ -41,6 +46,14 @@ class OuterProduct(Covariance):
         inverse, inflation = invert_information(task, solution.point, task.objective.meat(solution.theta))
         return Variance(jnp.where(inflation < MAX_INFLATION, inverse, np.nan))
 
+    def groupings(self) -> tuple[None]:
+        return (None,)
+
+    def in_frame(self, task: Task, solution: Solution, frame: Frame, blind: Array) -> Array:
+        meat = task.objective.meat(solution.theta, through=frame.axes.T)
+        inverse, definite = positive_inverse(with_identity(meat + blind @ blind.T, frame.free))
+        return jnp.where(definite, inverse, np.nan)
+
     def describe(self, detail: float) -> str:
         return "outer product of the scores"
 
@@ -51,19 +64,28 @@ class Classical(Covariance):
             raise ValueError(f"cov='classical' needs ap.LeastSquares, not a {problem.role}.")
         return self
 
-    def estimate(self, task: Task, solution: Solution) -> Variance:
+    def _along(self, task: Task, solution: Solution, moves: Array) -> Variance:
+        """The covariance of z, where `moves`·z is a move in the box and the coordinates that are held have none."""
         objective, free = task.objective, task.movable
         root = None if objective.weights is None else jnp.sqrt(objective.weights)
 
-        def residuals(u: jax.Array) -> jax.Array:
-            return weigh(objective.outputs(task.chart.natural(u)), root).ravel()
+        def residuals(z: Array) -> Array:
+            return weigh(objective.outputs(task.chart.natural(solution.point + moves @ z)), root).ravel()
 
-        jacobian = jnp.where(free[None, :], jax.jacfwd(residuals)(solution.point), 0.0)
+        jacobian = jnp.where(free[None, :], jax.jacfwd(residuals)(jnp.zeros(len(free))), 0.0)
         triangle = jnp.linalg.qr(jnp.concatenate([jacobian, jnp.diag((~free).astype(float))]), mode="r")
         half = jnp.where(free[:, None], jax.scipy.linalg.solve_triangular(triangle, jnp.eye(len(free))), 0.0)
-        half = task.chart.jacobian(solution.point) @ half
         df = objective.count * (len(jacobian) // objective.length) - task.free_count
         return Variance(-2 * solution.value / df * half @ half.T, df)
+
+    def estimate(self, task: Task, solution: Solution) -> Variance:
+        found = self._along(task, solution, jnp.eye(task.chart.size))
+        if task.chart.is_identity:
+            return found
+        return found._replace(matrix=sandwich(task.chart.jacobian(solution.point), found.matrix))
+
+    def in_frame(self, task: Task, solution: Solution, frame: Frame, blind: Array) -> Array:
+        return self._along(task, solution, frame.moves).matrix
 
     def describe(self, detail: float) -> str:
         return "classical, RSS/(n-k) times the inverse of J'J"

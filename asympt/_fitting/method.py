@@ -47,6 +47,11 @@ class Method(Record):
         return self
 
     @property
+    def reaches_root(self) -> bool:
+        """Whether the scores sum to zero at the estimate, to rounding."""
+        return True
+
+    @property
     def efficient(self) -> bool:
         """For moments, whether the weights are the inverse of their covariance as the fit reports it."""
         return False

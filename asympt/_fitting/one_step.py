@@ -62,9 +62,14 @@ class Steps(Method):
         )
         return interior_solution(task, u, value, inverse, sandwich(inverse, passes.meat(theta)), status)
 
+    @property
+    def reaches_root(self) -> bool:
+        return False
+
     def describe(self) -> str:
         kind = "Newton" if self.information is None else "Fisher scoring"
-        return f"{self.count} {kind} step{'s' * (self.count > 1)} from the start"
+        steps = "step" if self.count == 1 else "steps"
+        return f"{self.count} {kind} {steps} from the start"
 
 
 def one_step(

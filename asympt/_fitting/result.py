@@ -1,6 +1,8 @@
 """The result of fitting."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -8,21 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._checks.audit import audited
-from .._checks.coupling import SHARED_TERMS, shares_terms
+from .._checks.coupling import Coupling, assumption, coupling, has_few_terms
+from .._compiling import batching
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import is_eager, is_traced, staged
 from .._covariance.base import Covariance, influence
-from .._covariance.independent import leverage_corrected
+from .._covariance.frame import whitened_frame
+from .._covariance.independent import Heteroskedastic, leverage_corrected
+from .._covariance.lone import may_be_singular
+from .._covariance.spread import Spread
+from .._covariance.validity import on_boundary
 from .._inputs.layout import Layout
 from .._reporting.caller import warn_caller
 from .._reporting.report import Report
 from .._solving.solution import Solution, Task
-from .._solving.status import FitWarning, Status, estimate_is_valid, first_status
-from .estimate import WaldEstimate, valid_errors
+from .._solving.status import FitWarning, Status, errors_by_parameter
+from .estimate import Use, WaldEstimate, concerning
 from .gmm import Gmm, JTest, j_test
 from .inputs import FitInputs
-from .method import Method, Outcome
+from .method import Method
+from .numbers import Numbers, factored_spread, numbers_for
 from .starts import MultiStart, table_of_optima
 
 if TYPE_CHECKING:
@@ -30,71 +37,82 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound=Any)
 
+_SANDWICH = Heteroskedastic(0)
+_NO_VARIANCE = (
+    "Some parameters have no variance by construction: each rests on a single row or cluster, whose score the "
+    "estimate makes zero, or on scores that do not vary. Their errors are NaN, and the others' are valid. Use a `cov` "
+    "that pools the noise, such as 'observed' or 'classical', or smaller clusters."
+)
+# A coordinate is named in a message if it is involved by at least this share of the most involved one.
+_INVOLVED = 0.05
 
-class Numbers(NamedTuple):
-    """The arrays of a `Fit`. Compiled code makes them all, so that reading one costs nothing."""
-
-    outcome: Outcome
-    arrays: tuple[Array, ...]
-    errors: tuple[Array, ...]
-    flat_se: Array
-    cov: Array
-    df: Array | None
-    detail: Array
-    code: Array
-    ok: Array
-    se_ok: Array
-    n: Array
-
-    @property
-    def solution(self) -> Solution:
-        return self.outcome.solution
+_coupling, _plain_spread = staged(coupling), staged(Spread.of)
 
 
-def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance) -> Numbers:
-    task, solution = outcome.solved(task), outcome.solution
-    variance = method.variance(task, solution, covariance).checked()
-    if covariance.robust:
-        shared = shares_terms(task.objective, solution.theta)
-        variance = variance._replace(status=first_status((shared, Status.BAD_VARIANCE), (True, variance.status)))
-    code = first_status((solution.status != Status.OK.value, solution.status), (True, variance.status))
-    cov, se = valid_errors(variance.matrix, code)
-    blocks = task.objective.program.layout.blocks
-    arrays, errors = (tuple(v[place].reshape(shape) for _, shape, place in blocks) for v in (solution.theta, se))
-    detail = jnp.asarray(variance.detail)
-    verdicts = code, estimate_is_valid(code), code == Status.OK.value
-    return Numbers(outcome, arrays, errors, se, cov, variance.df, detail, *verdicts, task.objective.count)
+def _with_digits(task: Task, solution: Solution, compute: Callable[[Array | None, Array], T]) -> T:
+    """`compute(axes, from_scores)`, in θ's own coordinates or, where those lack the digits, in a whitened frame."""
+    plain = compute(None, solution.inverse_bread)
 
+    def whitened() -> T:
+        frame = whitened_frame(task, solution)
+        return batching.choose(frame.sound, compute(frame.axes, frame.from_scores), plain)
 
-_finish, _shares_terms = staged(finish), staged(shares_terms)
+    return batching.escalate(~may_be_singular(task, solution, solution.sandwich), plain, whitened)
 
 
 @staged
-def _run(method: Method, task: Task, covariance: Covariance) -> Numbers:
-    outcome = method.run(task, covariance)
-    outcome = outcome._replace(solution=audited(task, outcome.solution))
-    return finish(method, task, outcome, covariance)
-
-
-@staged
-def _influence(task: Task, solution: Solution, leave_out: bool) -> Array:
+def _influence(task: Task, solution: Solution, covariance: Covariance, leave_out: bool) -> Array:
     objective = task.objective
-    if leave_out:
-        rows = leverage_corrected(objective, solution.theta, solution.inverse_bread, 1.0)
-    else:
-        rows = influence(task, solution)
+
+    def corrected(axes: Array | None, from_scores: Array) -> Array:
+        rows, full = leverage_corrected(objective, solution.theta, from_scores, 1.0, axes)
+        return jnp.where(full[:, None], np.nan, rows if axes is None else rows @ axes.T)
+
+    rows = _with_digits(task, solution, corrected) if leave_out else influence(task, solution)
     if objective.sampling and objective.weights is not None:
         rows = rows * objective.weights[:, None]
     rows = solution.theta[None, :] - rows if leave_out else rows * objective.count
-    return jnp.where((solution.status == Status.OK.value) & ~shares_terms(objective, solution.theta), rows, np.nan)
+    regular = (solution.status == Status.OK.value) | (solution.status == Status.BOUNDARY.value)
+    regular &= coupling(objective, solution.theta, covariance) == Coupling.NONE.value
+    return jnp.where(regular & ~on_boundary(task.chart, solution)[None, :], rows, np.nan)
+
+
+@staged
+def _effective_parameters(task: Task, solution: Solution) -> Array:
+    """tr(A⁻¹B), or NaN where the terms give no B."""
+    objective = task.objective
+
+    def trace(axes: Array | None, from_scores: Array) -> Array:
+        if axes is None:
+            return jnp.sum(from_scores * objective.meat(solution.theta))
+        return jnp.trace(objective.meat(solution.theta, through=from_scores))
+
+    valid = coupling(objective, solution.theta, _SANDWICH) == Coupling.NONE.value
+    return jnp.where(valid, _with_digits(task, solution, trace), np.nan)
+
+
+@staged
+def _on_effective_scale(task: Task, solution: Solution) -> tuple[Array, Array, Array]:
+    """The factor that makes sampling weights sum to Kish's effective sample size, that size, and the log-likelihood."""
+    objective = task.objective
+    assert objective.weights is not None
+    factor = objective.mass / jnp.sum(objective.weights**2)
+    scaled = dataclasses.replace(objective, weights=factor * objective.weights)
+    return factor, scaled.mass, scaled.in_chunks(lambda part: part.total(solution.theta))
 
 
 class Fit(WaldEstimate):
     """An estimate, its errors, and the verdict on both.
 
     `params` and `se` are pytrees shaped like `init`; `cov` is the flat covariance, labelled by `names`. `ok`
-    says whether the estimate is valid, `se_ok` whether its Wald errors are, and `status` why not. Errors
-    that are not valid are NaN.
+    says whether the estimate is valid, `se_ok` whether all of its Wald errors are, and `status` why not. An error
+    that is not valid is NaN, and `message` names its parameter.
+
+    Example:
+        >>> import asympt as ap
+        >>> fit = ap.fit(ap.LeastSquares(lambda mu, y: y - mu), [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(f"{fit.params:.3f} {fit.se:.3f} {fit.status.name}")
+        3.000 0.935 OK
     """
 
     layout: Layout = eqx.field(static=True)
@@ -171,27 +189,60 @@ class Fit(WaldEstimate):
     @property
     def message(self) -> str:
         """The status in words, with the parameters that it is about."""
-        chart, involved = self.inputs.task.chart, np.asarray(self.solution.involved)
-        blamed = [p for c in np.flatnonzero(involved > 0.05 * involved.max()) for p in chart.natural_positions(int(c))]
-        names = [self.labels[p] for p in dict.fromkeys(blamed)]
-        listed = ", ".join(names[:8]) + ", …" * (len(names) > 8)
-        if self.status == Status.BAD_VARIANCE and self._has_shared_terms:
-            return SHARED_TERMS
-        return (self.method.explain(self) or str(self.status.message)) + f" This concerns {listed}." * bool(names)
+        if errors_by_parameter(self.status) and (reason := self._coupling(self.covariance)):
+            return reason.message
+        text, missing = self.method.explain(self) or str(self.status.message), np.isnan(self.flat_se)
+        if self.status == Status.BOUNDARY:
+            bound = np.asarray(on_boundary(self.inputs.task.chart, self.solution))
+            text, missing = text + concerning(self.labels, np.flatnonzero(bound)), missing & ~bound
+        elif self.status == Status.BAD_VARIANCE and not np.any(self.numbers.without_variance):
+            return text + concerning(self.labels, np.flatnonzero(missing))
+        elif self.status == Status.BAD_VARIANCE:
+            text = ""
+        else:
+            chart, involved = self.inputs.task.chart, np.asarray(self.solution.involved)
+            coordinates = np.flatnonzero(involved > _INVOLVED * involved.max())
+            return text + concerning(self.labels, (p for c in coordinates for p in chart.natural_positions(int(c))))
+        lone = missing & np.asarray(self.numbers.without_variance)
+        for reason_text, marked in ((_NO_VARIANCE, lone), (Status.BAD_VARIANCE.message, missing & ~lone)):
+            if marked.any():
+                text += f" {reason_text}{concerning(self.labels, np.flatnonzero(marked))}"
+        return text.lstrip()
 
-    @property
-    def _has_shared_terms(self) -> bool:
-        return self.inputs.problem.whole_sample and bool(_shares_terms(self.inputs.task.objective, self.flat))
+    def _coupling(self, covariance: Covariance) -> Coupling:
+        if not (self.inputs.problem.whole_sample and covariance.robust):
+            return Coupling.NONE
+        return Coupling(int(_coupling(self.inputs.task.objective, self.flat, covariance)))
 
-    def with_cov(self, cov: Any) -> "Fit":
-        """The same estimate under another covariance, without refitting."""
+    def from_spread(self, use: Use[T]) -> T:
+        def factored() -> T:
+            return use(factored_spread(self.inputs.task, self.solution, self.covariance, self.cov, self.flat_se))[0]
+
+        if is_eager():
+            result, precise = use(_plain_spread(self.cov, self.flat_se))
+            return result if np.asarray(precise) else factored()
+        result, precise = use(self.spread._replace(blind=jnp.zeros_like(self.cov)))
+        return batching.escalate(precise, result, factored)
+
+    def numbers_under(self, covariance: Covariance) -> Numbers:
+        """The arrays that this estimate has under a covariance that is ready for its task."""
+        inputs, method, before = self.kept.value
+        return numbers_for(method.reported_with(before, covariance), inputs.task, covariance, self.numbers.outcome)
+
+    def with_cov(self, cov: str | Covariance) -> "Fit":
+        """The same estimate under another covariance, without refitting.
+
+        Args:
+            cov: Any `cov` that `fit` takes.
+
+        Returns:
+            A new `Fit`.
+        """
         if self.flat.ndim > 1:
             return jax.vmap(lambda one: one.with_cov(cov))(self)
         inputs, method, before = self.kept.value
         covariance = inputs.covariance(cov)
-        method = method.reported_with(before, covariance)
-        numbers = _finish(method, inputs.task, self.numbers.outcome, covariance)
-        return _assembled(numbers, inputs, method, covariance)
+        return _assembled(self.numbers_under(covariance), inputs, method.reported_with(before, covariance), covariance)
 
     def j_test(self) -> JTest:
         """Hansen's test that all of the moments have mean zero: n·ḡᵀS⁻¹ḡ, with m − k degrees of freedom."""
@@ -210,32 +261,40 @@ class Fit(WaldEstimate):
 
     def influence(self) -> Array:
         """Each row's influence n·A⁻¹ψᵢ, (n, d). Their mean is, to first order, the error of θ̂."""
-        return _influence(self.inputs.task, self.solution, False)[: self.inputs.term_count]
+        covariance = self.covariance if self.covariance.robust else _SANDWICH
+        return _influence(self.inputs.task, self.solution, covariance, False)[: self.inputs.term_count]
 
     def leave_one_out(self) -> Array:
         """The estimate without each row, (n, d), from one Newton step; exact for linear least squares."""
-        return _influence(self.inputs.task, self.solution, True)[: self.inputs.term_count]
+        return _influence(self.inputs.task, self.solution, _SANDWICH, True)[: self.inputs.term_count]
 
-    def _penalised(self, penalty: Any) -> Array:
+    def _penalised(self, penalty: Callable[["Fit", Array | float, Array], Array]) -> Array:
+        """−2·loglik + `penalty(fit, factor, n)`, where `factor` has set the scale of sampling weights."""
+        task = self.inputs.task
         if not self.inputs.problem.is_likelihood:
             raise ValueError(f"Information criteria need a log-likelihood, not a {self.inputs.problem.role}.")
-        return jnp.where(self.ok, penalty - 2 * self.loglik, np.nan)
+        if self.flat.ndim > 1:
+            return jax.vmap(lambda one: one._penalised(penalty))(self)
+        if task.objective.sampling:
+            factor, n, loglik = _on_effective_scale(task, self.solution)
+            return jnp.where(self.ok, penalty(self, factor, n) - 2 * loglik, np.nan)
+        return jnp.where(self.ok, penalty(self, 1.0, self.numbers.n) - 2 * self.loglik, np.nan)
 
     @property
     def aic(self) -> Array:
-        """−2·loglik + 2k, for k free parameters."""
-        return self._penalised(2 * self.inputs.task.free_count)
+        """−2·loglik + 2k, for k free parameters. Sampling weights are scaled to sum to the effective n, (Σw)²/Σw²."""
+        return self._penalised(lambda fit, factor, n: 2 * jnp.asarray(fit.inputs.task.free_count))
 
     @property
     def bic(self) -> Array:
-        """−2·loglik + k·log n."""
-        return self._penalised(self.inputs.task.free_count * jnp.log(self.numbers.n))
+        """−2·loglik + k·log n, with sampling weights as for `aic`. It is NaN for a `Joint` of a few summed terms."""
+        unknown = np.nan if has_few_terms(self.inputs.task.objective) else 0.0
+        return self._penalised(lambda fit, factor, n: fit.inputs.task.free_count * jnp.log(n) + unknown)
 
     @property
     def tic(self) -> Array:
         """Takeuchi's criterion, −2·loglik + 2·tr(A⁻¹B), which unlike AIC allows for a wrong model."""
-        meat = self.inputs.task.objective.meat(self.flat) if self.inputs.problem.is_likelihood else 0.0
-        return self._penalised(2 * jnp.sum(self.solution.inverse_bread * meat))
+        return self._penalised(lambda fit, factor, n: 2 * factor * _effective_parameters(fit.inputs.task, fit.solution))
 
     def summary(self, level: float = 0.95) -> Report:
         """A table of estimates, errors and intervals, with the conventions used. It also shows as HTML."""
@@ -250,10 +309,16 @@ class Fit(WaldEstimate):
         if inputs.weights is not None:
             facts.append(f"{type(inputs.weights).__name__.lower()} weights")
         notes, extra = [f"se: {covariance.describe(float(self.numbers.detail))}."], {}
-        if not covariance.robust and not self._has_shared_terms:
-            variances = np.diag(np.asarray(self.solution.sandwich))
-            extra["sandwich se"] = np.sqrt(np.abs(variances)) if self.se_ok else variances * np.nan
-            notes.append("sandwich se: HC0, observed bread; it holds if the model is wrong.")
+        whole = inputs.task.objective
+        if covariance.robust:
+            if problem.whole_sample and not self._coupling(covariance):
+                notes.append(f"Robust errors assume {assumption(whole, covariance)}.")
+        elif reason := self._coupling(_SANDWICH):
+            notes.append(f"There is no sandwich se. {reason.message}")
+        else:
+            extra["sandwich se"] = np.where(np.isnan(self.flat_se), np.nan, self.numbers_under(_SANDWICH).flat_se)
+            holds = f"assumes {assumption(whole, _SANDWICH)}" if problem.whole_sample else "holds if the model is wrong"
+            notes.append(f"sandwich se: HC0, observed bread; it {holds}.")
         if inputs.task.free is not None:
             held = [
                 p
@@ -280,7 +345,7 @@ def _assembled(numbers: Numbers, inputs: FitInputs, method: Method, covariance: 
 def make_fit(method: Method, inputs: FitInputs, cov: Any) -> Fit:
     """Runs `method`. Outside transformations a bad start raises, and any other failure warns."""
     covariance, eager = inputs.covariance(cov), is_eager()
-    numbers = _run(method, inputs.task, covariance)
+    numbers = numbers_for(method, inputs.task, covariance)
     if eager and np.asarray(numbers.code) == Status.INVALID_START:
         raise ValueError(inputs.explain_bad_start())
     return _assembled(numbers, inputs, method, covariance)

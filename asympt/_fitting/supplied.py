@@ -71,6 +71,10 @@ class Supplied(Method):
         return self.judge
 
     @property
+    def reaches_root(self) -> bool:
+        return False
+
+    @property
     def efficient(self) -> bool:
         return self.judge.efficient
 

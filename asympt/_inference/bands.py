@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from .._compiling.record import Record
 from .._compiling.staging import is_eager, is_traced, staged
+from .._covariance.spread import among
 from .._fitting.estimate import WaldEstimate
 from .._functions.tails import check_level, critical_value
-from .._numerics.linalg import unit_diagonal
+from .._numerics.linalg import diagonal, unit_diagonal
 from .bootstrap_result import Bootstrap
 from .fitted import over_batches
 from .references import chi2_tail, normal_points
@@ -30,7 +31,8 @@ class Band(Record):
 @staged
 def _normal_critical(cov: Array, df: Array | None, level: Any) -> Array:
     """The quantile of max|Zⱼ|. Z is a length, whose law is known, times a direction, which is averaged over."""
-    cov, size = lax.stop_gradient(cov), len(cov)
+    valid = ~jnp.isnan(diagonal(cov))
+    cov, size = lax.stop_gradient(among(valid, cov, 0.0)), len(cov)
     eigenvalues, vectors = jnp.linalg.eigh(unit_diagonal(cov)[0])
     directions = normal_points(_POINTS, size)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
@@ -49,13 +51,13 @@ def _normal_critical(cov: Array, df: Array | None, level: Any) -> Array:
 
     # It lies between the pointwise value and Bonferroni's.
     ends = lax.fori_loop(0, 16, bisect, (critical_value(level, df), critical_value(1 - (1 - level) / size, df)))
-    return jnp.where(jnp.all(jnp.isfinite(cov)), (ends[0] + ends[1]) / 2, np.nan)
+    return jnp.where(jnp.any(valid) & jnp.all(jnp.isfinite(cov)), (ends[0] + ends[1]) / 2, np.nan)
 
 
 @staged
 def _bootstrap_critical(replicates: Array, theta: Array, se: Array, level: Any) -> Array:
     errors = jnp.abs(replicates - theta[None, :]) / jnp.where(se == 0, 1.0, se)[None, :]
-    return jnp.nanquantile(jnp.max(errors, 1), level)
+    return jnp.nanquantile(jnp.nanmax(errors, 1), level)
 
 
 @over_batches
@@ -73,7 +75,7 @@ def simultaneous_band(estimate: WaldEstimate, level: float = 0.95) -> Band:
         raise ValueError(
             f"A band is limited to {_MAX_SIZE:,} numbers, but there are {len(theta):,}. Use a coarser grid."
         )
-    elif is_eager() and np.isnan(estimate.cov).any() and not np.isnan(se).any():
+    elif is_eager() and not estimate.spread.has_correlations and np.sum(~np.isnan(se)) > 1:
         raise ValueError("A band needs the correlations too. Give the estimate a `cov`, not only `se`.")
     else:
         critical = _normal_critical(estimate.cov, estimate.df, share)

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._checks.audit import audited
+from .._checks.coupling import needs_check
 from .._compiling.staging import is_eager, is_traced, staged
-from .._covariance.base import Covariance, influence
+from .._covariance.base import Robust, influence
 from .._covariance.cluster import BoundCluster
 from .._covariance.hac import HAC
 from .._covariance.independent import Heteroskedastic
+from .._covariance.validity import on_boundary
 from .._fitting.result import Fit
 from .._inputs.arguments import whole_number
 from .._inputs.layout import not_found
@@ -47,7 +50,8 @@ def _errors(units: Units, multiplicities: Array, task: Task, solution: Solution)
 
 def _row(solution: Solution, se: Array) -> Array:
     theta = jnp.where(estimate_is_valid(solution.status), solution.theta, np.nan)
-    return jnp.concatenate([theta, jnp.where(solution.status == Status.OK.value, se, np.nan)])
+    regular = (solution.status == Status.OK.value) | ((solution.status == Status.BOUNDARY.value) & (se > 0))
+    return jnp.concatenate([theta, jnp.where(regular, se, np.nan)])
 
 
 def _weighted_replicate(key: Array, plan: _Plan, functions: Functions) -> Array:
@@ -60,6 +64,7 @@ def _weighted_replicate(key: Array, plan: _Plan, functions: Functions) -> Array:
         rows = jnp.searchsorted(running * (len(running) / running[-1]), np.arange(len(running)) + 0.5)
         task = refit.restarted(task, jax.tree.map(lambda column: column[rows], refit.data), functions)
     solution = refit.method.solve(task, OfResample(units, multiplicities) if plan.matches else refit.covariance)
+    solution = audited(task, solution)
     return _row(solution, _errors(units, multiplicities, task, solution))
 
 
@@ -73,8 +78,23 @@ def _at_estimate(units: Units, task: Task, solution: Solution) -> tuple[Array, A
     return _errors(units, units.expected, task, solution), units.totals(influence(task, solution))
 
 
-def _natural_kind(covariance: Covariance) -> str:
-    return "cluster" if isinstance(covariance, BoundCluster) else "block" if isinstance(covariance, HAC) else "pairs"
+def _own_units(fit: Fit) -> str:
+    if fit.covariance.units is None:
+        raise ValueError(
+            f"{type(fit.covariance).__name__} does not say what is independent under it, so no bootstrap follows from "
+            "it. Choose the units with `kind`, or use fit.with_cov."
+        )
+    return fit.covariance.units
+
+
+def _without_spread(fit: Fit, unit: str) -> Array:
+    """The parameters whose noise no resampling of these units can show, as no sandwich over them does."""
+    if fit.covariance.units == unit and isinstance(fit.covariance, Robust):
+        return fit.numbers.without_variance
+    return fit.numbers_under(HAC(np.float64(0)) if unit == "block" else Heteroskedastic(0)).without_variance
+
+
+_on_boundary = staged(lambda task, solution: on_boundary(task.chart, solution))
 
 
 def _block_length(fit: Fit, length: Any, n: int) -> Any:
@@ -106,7 +126,7 @@ def _make_units(fit: Fit, refit: Refit, kind: str, block_length: Any) -> Units:
                 "No resampling of clusters reproduces a multiway covariance: drawing each way on its own counts the "
                 "rows' own noise several times. Cluster one way with fit.with_cov, or use the fit's errors."
             )
-        return make_clusters(covariance.groupings[0], weights)
+        return make_clusters(covariance.codes[0], weights)
     if weights is None:
         return SingleRows(np.ones(n), None)
     return make_clusters(np.arange(n), weights) if objective.sampling else RepeatedRows(weights, None)
@@ -130,21 +150,21 @@ def bootstrap(
     Inside a study, pass the replicate's `key` in place of a `seed`.
     """
     require_fit(fit, "A bootstrap")
-    size, natural = fit.layout.size, _natural_kind(fit.covariance)
-    kind = natural if kind is None else kind
+    size, natural = fit.layout.size, _own_units(fit) if kind in (None, "multiplier") else fit.covariance.units
+    kind = str(natural) if kind is None else kind
     if kind not in _KINDS:
         raise ValueError(not_found(kind, _KINDS, "kind of bootstrap"))
     reps, root, objective = check_reps(reps, 2 * size), stream_root(seed, key), fit.inputs.task.objective
     parametric = kind == "parametric"
     if parametric:
         require_simulation(fit)
-    if kind == "pairs" and objective.program.whole_sample and not getattr(objective, "case_weighted", False):
+    if kind == "pairs" and needs_check(objective):
         raise ValueError(
             "The rows of an ap.Joint problem depend on each other, so they cannot be resampled. Use "
             "kind='multiplier' or kind='block', which keep the data and reweight the terms."
         )
     refit, functions = make_refit(fit, parametric, steps)
-    unit = natural if kind == "multiplier" else "pairs" if parametric else kind
+    unit = str(natural) if kind == "multiplier" else "pairs" if parametric else kind
     units = _make_units(fit, refit, unit, block_length)
     independent = isinstance(fit.covariance, Heteroskedastic) and objective.sampling
     plan = _Plan(refit, units, kind == "multiplier", unit == natural and (unit != "pairs" or independent))
@@ -157,8 +177,12 @@ def bootstrap(
     own_se, influences = _at_estimate(units, refit.task, fit.solution)
     xp: Any = np if is_eager() else jnp
     status = xp.asarray(fit.solution.status)
-    # Resampling rows is inconsistent for an estimate that is not regular, and every kind is on a boundary.
+    # Resampling rows is inconsistent for an estimate that is not regular, and every kind is for one on its bound.
     irregular = status == Status.NOT_REGULAR.value
+    status = xp.where((irregular & parametric) | (status == Status.TIES.value), np.int32(Status.OK), status)
+    invalid = xp.asarray(_on_boundary(refit.task, fit.solution))
+    if not parametric:
+        invalid = invalid | xp.asarray(_without_spread(fit, unit))
     result = Bootstrap(
         layout=fit.layout,
         shown_names=fit.labels,
@@ -169,10 +193,12 @@ def bootstrap(
         replicate_se=rows[:, size:],
         influences=influences,
         expected=units.expected,
-        **summarise(fit.flat, rows[:, :size], xp.where(irregular & parametric, np.int32(Status.OK), status)),
+        **summarise(fit.flat, rows[:, :size], status, invalid),
     )
     if is_eager() and np.asarray(fit.ok):
         warn_of_failures(reps - int(np.asarray(result.usable)), reps)
+        if np.asarray(fit.se_ok) and invalid.any():
+            warn_caller(result.message, FitWarning)
     return result
 
 

@@ -12,15 +12,19 @@ from jax import Array
 from jax.scipy.special import ndtr, ndtri
 
 from .._compiling.closure import Closure
+from .._compiling.precision import EPS
 from .._compiling.staging import is_traced, staged
+from .._covariance.spread import Spread, depends_on, root
 from .._derivatives.parameter_function import as_transform
-from .._fitting.estimate import WaldEstimate, valid_errors
+from .._fitting.estimate import WaldEstimate, concerning, slopes_of, status_of_derived, valid_parameters
 from .._functions.tails import check_level
 from .._inputs.layout import Layout, not_found, ravel
 from .._reporting.report import Report
 from .._solving.status import Status, estimate_is_valid, first_status
 
 _METHODS = ("percentile", "basic", "bca", "studentised")
+# Replicates that spread by less than this share of the terms that they are sums of differ only by rounding.
+_ROUNDING = 100 * EPS
 
 
 @staged
@@ -45,30 +49,33 @@ def _interval(result: "Bootstrap", level: Any, method: str | None) -> Array:
         # Replicates of an estimate at an end of the support all lie to one side of it, away from the truth.
         reflect = result.irregular if method is None else method == "basic"
         ends = jnp.where(reflect, 2 * theta[:, None] - ends[:, ::-1], ends)
-    return jnp.where(result.flat_se[:, None] == 0, theta[:, None], jnp.where(result.se_ok, ends, np.nan))
+    se = result.flat_se[:, None]
+    return jnp.where(se == 0, theta[:, None], jnp.where(jnp.isnan(se), np.nan, ends))
+
+
+def _deviations(theta: Array, replicates: Array) -> tuple[Array, Array]:
+    """The replicates' bias, and a factor of their covariance. Failed rows are NaN, and batch axes may lead."""
+    used = ~jnp.isnan(replicates[..., :1])
+    count = jnp.sum(used, -2, keepdims=True)
+    errors = jnp.where(used, replicates - theta[..., None, :], 0.0)
+    bias = jnp.sum(errors, -2, keepdims=True) / count
+    return bias[..., 0, :], jnp.swapaxes(jnp.where(used, errors - bias, 0.0) / jnp.sqrt(count - 1), -1, -2)
 
 
 @staged
-def summarise(theta: Array, replicates: Any, status: Array) -> dict[str, Any]:
-    """The fields of a `Bootstrap` that follow from its replicates, whose failed rows are NaN."""
+def summarise(theta: Array, replicates: Array, status: Array, invalid: Array) -> dict[str, Array]:
+    """The fields of a `Bootstrap` that follow from its replicates. The `invalid` parameters get no errors."""
     used = jnp.all(jnp.isfinite(replicates), 1)
-    count = jnp.sum(used)
-    errors = jnp.where(used[:, None], replicates - theta[None, :], 0.0)
-    bias = jnp.sum(errors, 0) / count
-    centred = jnp.where(used[:, None], errors - bias[None, :], 0.0)
-    too_few = (2 * count < len(used)) | (count < 2)
-    code = first_status((~estimate_is_valid(status), status), (too_few, Status.FAILED), (True, status))
-    cov, se = valid_errors(centred.T @ centred / (count - 1), code)
-    replicates = jnp.where(used[:, None], replicates, np.nan)
-    return {
-        "flat": theta,
-        "replicates": replicates,
-        "cov": cov,
-        "flat_se": se,
-        "flat_bias": bias,
-        "code": code,
-        "usable": count,
-    }
+    count, replicates = jnp.sum(used), jnp.where(used[:, None], replicates, np.nan)
+    bias, factor = _deviations(theta, replicates)
+    code = first_status(
+        (~estimate_is_valid(status), status),
+        ((2 * count < len(used)) | (count < 2), Status.FAILED),
+        (status != Status.OK.value, status),
+        (jnp.any(invalid), Status.BAD_VARIANCE),
+    )
+    se = jnp.where(valid_parameters(code, ~invalid), root(jnp.sum(factor**2, 1)), np.nan)
+    return {"flat": theta, "replicates": replicates, "flat_se": se, "flat_bias": bias, "code": code, "usable": count}
 
 
 @staged
@@ -77,15 +84,20 @@ def _transformed(result: "Bootstrap", g: Closure) -> "Bootstrap":
         return jnp.asarray(ravel(g(theta), "g(theta)")[0])
 
     layout, replicates, none = ravel(g(result.flat), "g(theta)")[1], result.replicates, jnp.zeros(0)
-    values = jnp.where(jnp.isnan(replicates[:, :1]), np.nan, jax.vmap(flat_g)(replicates))
+    theta, values = flat_g(result.flat), jnp.where(jnp.isnan(replicates[:, :1]), np.nan, jax.vmap(flat_g)(replicates))
+    slopes, missing = slopes_of(flat_g, result.flat), jnp.isnan(result.flat_se)
+    size = jnp.abs(slopes) @ jnp.where(result.flat_se > 0, jnp.abs(result.flat) + result.flat_se, 0.0)
+    invalid = depends_on(flat_g, result.flat, missing) | jnp.any((slopes != 0) & missing[None, :], 1)
+    invalid |= jnp.linalg.norm(_deviations(theta, values)[1], axis=1) < _ROUNDING * size
+    status = status_of_derived(result.code, jnp.where(invalid, np.nan, 0.0))
     return dataclasses.replace(
         result,
         layout=layout,
         shown_names=layout.names,
-        influences=result.influences @ jax.jacfwd(flat_g)(result.flat).T,
+        influences=result.influences @ slopes.T,
         own_se=none,
         replicate_se=none,
-        **summarise(flat_g(result.flat), values, result.code),
+        **summarise(theta, values, status, invalid),
     )
 
 
@@ -93,7 +105,8 @@ class Bootstrap(WaldEstimate):
     """`params` is the fit's estimate; `se`, `cov` and `bias` are those of the usable replicates.
 
     `replicates` is (reps, d), with NaN in the rows that `failed` counts. `ok` is false if the fit is not `ok` or
-    most refits fail, and `se_ok` also where this kind of bootstrap is inconsistent, as on a boundary.
+    most refits fail, and `se_ok` also if some error is NaN: that of a parameter on its bound, or of one whose noise
+    the resamples cannot show.
     """
 
     layout: Layout = eqx.field(static=True)
@@ -102,7 +115,6 @@ class Bootstrap(WaldEstimate):
     flat: Array
     flat_se: Array
     flat_bias: Array
-    cov: Array
     code: Array
     replicates: Array
     usable: Array
@@ -122,6 +134,21 @@ class Bootstrap(WaldEstimate):
     se_ok = property(lambda self: self.code == Status.OK.value)
     reps = property(lambda self: self.replicates.shape[-2])
     failed = property(lambda self: self.reps - self.usable)
+
+    cov = property(lambda self: self.spread.matrix())
+
+    @property
+    def spread(self) -> Spread:
+        return Spread(self.flat_se, _deviations(self.flat, self.replicates)[1])
+
+    @property
+    def message(self) -> str:
+        if self.status != Status.BAD_VARIANCE:
+            return super().message
+        return (
+            "The resamples cannot show the noise of some parameters, which rest on a single row or cluster, do not "
+            "vary, or belong to terms that share their rows. A fit with the matching robust `cov` says which it is."
+        ) + concerning(self.labels, np.flatnonzero(np.isnan(self.flat_se)))
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -157,4 +184,4 @@ class Bootstrap(WaldEstimate):
         title = [f"Bootstrap ({self.kind}); {self.reps:,} replicates, {int(self.failed):,} failed"]
         notes = [f"Intervals: {method or ('basic' if self.irregular else 'percentile')}."]
         header = ["", "estimate", "bias", "se", f"{tail:g}%", f"{100 - tail:g}%"]
-        return Report(title + [self.status.message] * (not self.se_ok), header, list(rows), notes)
+        return Report(title if self.se_ok else [*title, self.message], header, list(rows), notes)

@@ -1,21 +1,28 @@
 """Two fits to the same rows, tested against each other; and many, set side by side."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._checks.coupling import Coupling, coupling
 from .._compiling.staging import is_traced, staged
 from .._covariance.base import Robust, Variance, influence
+from .._covariance.cluster import BoundCluster
 from .._covariance.independent import Heteroskedastic
 from .._derivatives.sums import weigh
-from .._fitting.estimate import WaldEstimate
+from .._fitting.estimate import WaldEstimate, status_of_derived
+from .._fitting.method import Outcome
+from .._fitting.numbers import finish
 from .._fitting.result import Fit
 from .._inputs.layout import not_found
 from .._numerics.linalg import diagonal, unit_diagonal
 from .._reporting.report import Report
+from .._solving.objective import Objective
 from .._solving.status import Status, estimate_is_valid, first_status
 from .fitted import Fitted, as_fitted
 from .references import chi2_tail, sided_tail
@@ -38,14 +45,34 @@ def _pair(first: Fit, second: Fit, what: str) -> tuple[Fitted, Fitted]:
     return subjects
 
 
-def _sum_variance(subjects: Sequence[Fitted], rows: Sequence[Array], centre: bool) -> tuple[Array, Variance]:
-    """The sum of the differences of the two fits' `rows`, and its variance under the dependence that either allows."""
+def _dependence(subjects: Sequence[Fitted]) -> tuple[Robust, Objective]:
+    """The covariance that allows the dependence that either fit does, and the rows that it is for."""
     dependent = [
         s for s in subjects if isinstance(s.covariance, Robust) and not isinstance(s.covariance, Heteroskedastic)
     ]
     fitted = (dependent or subjects)[0]
     covariance, objective = fitted.covariance if dependent else Heteroskedastic(0), fitted.task.objective
     assert isinstance(covariance, Robust)
+    return covariance, objective
+
+
+def _coupled(subjects: Sequence[Fitted]) -> Array:
+    """Whether the terms of either fit cannot stand for the independent units."""
+    covariance, _ = _dependence(subjects)
+    found = [coupling(s.task.objective, s.solution.theta, _cut(covariance, s.task.objective)) for s in subjects]
+    return jnp.any(jnp.stack(found) != Coupling.NONE.value)
+
+
+def _cut(covariance: Robust, objective: Objective) -> Robust:
+    """`covariance` for an objective that is padded to another length."""
+    if not isinstance(covariance, BoundCluster):
+        return covariance
+    return jax.tree.map(lambda codes: jnp.resize(codes, objective.length), covariance)  # type: ignore[no-any-return]
+
+
+def _sum_variance(subjects: Sequence[Fitted], rows: Sequence[Array], centre: bool) -> tuple[Array, Variance]:
+    """The sum of the differences of the two fits' `rows`, and its variance under the dependence that either allows."""
+    covariance, objective = _dependence(subjects)
     # The fits may be padded to different lengths.
     a, b = (jnp.pad(r[: objective.length], ((0, max(objective.length - len(r), 0)), (0, 0))) for r in rows)
     total = jnp.sum(weigh(a - b, objective.weights), 0)
@@ -53,7 +80,7 @@ def _sum_variance(subjects: Sequence[Fitted], rows: Sequence[Array], centre: boo
 
 
 @staged
-def _hausman(subjects: tuple[Fitted, Fitted], positions: tuple[Any, Any]) -> Test:
+def _hausman(subjects: tuple[Fitted, Fitted], positions: tuple[Array, Array]) -> Test:
     pairs = list(zip(subjects, positions, strict=True))
     rows = [influence(s.task, s.solution)[:, p] for s, p in pairs]
     found, objective = _sum_variance(subjects, rows, False)[1], subjects[0].task.objective
@@ -67,7 +94,18 @@ def _hausman(subjects: tuple[Fitted, Fitted], positions: tuple[Any, Any]) -> Tes
     units = objective.count if found.df is None else found.df + 1
     kept = (eigenvalues > eigenvalues[-1] / jnp.sqrt(units)) & (eigenvalues > 1e-12)
     statistic, df = jnp.sum(jnp.where(kept, (whitener @ gap @ vectors) ** 2 / eigenvalues, 0.0)), jnp.sum(kept)
-    reason = first_status(*((s.code != Status.OK.value, s.code) for s in subjects), (df == 0, Fault.NO_VARIATION))
+    statuses = [status_of_derived(s.code, s.se[p]) for s, p in pairs]
+    # The test uses the rows' influences whatever the fits' own covariances are.
+    covariance, _ = _dependence(subjects)
+    lacking = [
+        finish(s.method, s.task, Outcome(s.solution), _cut(covariance, s.task.objective)).without_variance[p]
+        for s, p in pairs
+    ]
+    reason = first_status(
+        *((status != Status.OK.value, status) for status in statuses),
+        (jnp.any(jnp.concatenate(lacking)), Fault.NO_ERRORS),
+        (df == 0, Fault.NO_VARIATION),
+    )
     return make_test("Hausman test", statistic, df, chi2_tail(statistic, df, found.df), reason)
 
 
@@ -93,16 +131,29 @@ def hausman_test(first: Fit, second: Fit, names: Sequence[str] | str | None = No
     return announced(_hausman(subjects, positions))
 
 
+def _contributions(fitted: Fitted) -> Array:
+    """What each row adds to the log-likelihood. With case weights that includes its part in the others' terms."""
+    objective, theta = fitted.task.objective, fitted.solution.theta
+    if not getattr(objective, "case_weighted", False):
+        return objective.terms(theta)
+    weights = jnp.ones(objective.length) if objective.weights is None else objective.weights
+    return jax.grad(lambda w: dataclasses.replace(objective, weights=w).total(theta))(weights)
+
+
 @staged
 def _vuong(subjects: tuple[Fitted, Fitted], correction: str, alternative: str) -> Test:
-    rows = [s.task.objective.terms(s.solution.theta)[:, None] for s in subjects]
+    rows = [_contributions(s)[:, None] for s in subjects]
     total, found = _sum_variance(subjects, rows, True)
     objective, extra = subjects[0].task.objective, subjects[0].task.free_count - subjects[1].task.free_count
-    per_parameter: Any = {"none": 0.0, "aic": 1.0, "bic": jnp.log(objective.count) / 2}[correction]
+    # The corrections are those of `Fit.aic` and `Fit.bic`, which scale sampling weights to the effective n.
+    n = objective.mass**2 / jnp.sum(objective.meat_weights) if objective.sampling else objective.count
+    per_parameter: Any = {"none": 0.0, "aic": 1.0, "bic": jnp.log(n) / 2}[correction]
     sd, size = jnp.sqrt(found.matrix[0, 0]), jnp.sqrt(objective.gram(rows[0])[0, 0])
-    statistic = (total[0] - extra * per_parameter * objective.mass / objective.count) / sd
+    statistic = (total[0] - extra * per_parameter * objective.mass / n) / sd
     reason = first_status(
-        *((~estimate_is_valid(s.code), s.code) for s in subjects), (sd < 1e-8 * size, Fault.NO_VARIATION)
+        *((~estimate_is_valid(s.code), s.code) for s in subjects),
+        (_coupled(subjects), Fault.NO_ERRORS),
+        (sd < 1e-8 * size, Fault.NO_VARIATION),
     )
     return make_test("Vuong test", statistic, np.nan, sided_tail(statistic, found.df, alternative), reason, alternative)
 
@@ -152,13 +203,14 @@ def compare(fits: Mapping[str, WaldEstimate] | Sequence[WaldEstimate]) -> Report
         for fit in named.values()
     ]
     rows = [
-        [label * (line == 0), *(column.get(label, ("", ""))[line] for column in cells)]
+        ["" if line else label, *(column.get(label, ("", ""))[line] for column in cells)]
         for label in dict.fromkeys(label for column in cells for label in column)
         for line in (0, 1)
     ]
     facts = [_facts(fit) for fit in named.values()]
     shown = [name for name in ("n", "log-likelihood", "AIC", "BIC") if any(name in column for column in facts)]
-    shown += ["status"] * any(column["status"] != "OK" for column in facts)
+    if any(column["status"] != "OK" for column in facts):
+        shown.append("status")
     rows += [[name, *(column.get(name, "") for column in facts)] for name in shown]
     notes = [
         f"{heading}: {fit.covariance.describe(float(fit.numbers.detail))}."

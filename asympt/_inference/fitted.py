@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._checks.audit import audited
 from .._compiling import batching
 from .._compiling.no_derivative import refusing_derivatives
 from .._compiling.staging import is_eager, is_traced
 from .._covariance.base import Covariance
-from .._fitting.estimate import WaldEstimate
+from .._covariance.spread import Spread, depends_on
+from .._fitting.estimate import WaldEstimate, status_of_derived
 from .._fitting.gmm import Gmm
 from .._fitting.method import Method, Newton, Outcome
-from .._fitting.result import Fit, finish
+from .._fitting.numbers import finish
+from .._fitting.result import Fit
 from .._numerics.linalg import diagonal, positive_inverse, sandwich, with_identity
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
@@ -60,6 +63,8 @@ class Fitted:
     method: Method
     covariance: Covariance
     cov: Array
+    se: Array
+    without_variance: Array
     df: Array | None
     code: Array
     maybe_on_bound: bool = dataclasses.field(metadata={"static": True})
@@ -102,10 +107,17 @@ class Fitted:
         if isinstance(method.search if isinstance(method, Gmm) and method.steps != "continuous" else method, Newton):
             return self
         start = jnp.where(estimate_is_valid(self.code), self.solution.point, np.nan)
-        outcome = Outcome(solve(self.task._replace(start=start)), self.task.whitener)
-        numbers = finish(method, self.task, outcome, self.covariance)
+        task = self.task._replace(start=start)
+        numbers = finish(method, self.task, Outcome(audited(task, solve(task)), task.whitener), self.covariance)
         code = jnp.where(estimate_is_valid(self.code), numbers.code, self.code)
-        return dataclasses.replace(self, solution=numbers.solution, cov=numbers.cov, code=code)
+        errors = {"cov": numbers.cov, "se": numbers.flat_se, "without_variance": numbers.without_variance}
+        return dataclasses.replace(self, solution=numbers.solution, code=code, **errors)
+
+    def lacks_variance(self, restriction: Restriction) -> Array:
+        """Whether the restriction depends on a parameter whose variance is missing by construction."""
+        if not self.covariance.groupings():
+            return jnp.array(False)
+        return jnp.any(depends_on(restriction, self.solution.theta, self.without_variance))
 
     def inverse_curvature(self, inverse_bread: Array) -> Array:
         """The inverse of minus the criterion's Hessian. For moments that is (DᵀWD)⁻¹."""
@@ -136,7 +148,7 @@ def _unpack(fit: Fit) -> Fitted:
     code = int(np.asarray(fit.code)) if isinstance(method, Newton) and not is_traced(fit.code) else None
     maybe_on_bound = bool(task.chart.bounded.any()) and code in (None, Status.BOUNDARY)
     maybe_irregular = task.objective.program.is_likelihood and code in (None, Status.NOT_REGULAR)
-    numbers = fit.cov, fit.df, fit.code
+    numbers = fit.cov, fit.flat_se, fit.numbers.without_variance, fit.df, fit.code
     return Fitted(task, fit.solution, method, fit.covariance, *numbers, maybe_on_bound, maybe_irregular)
 
 
@@ -225,17 +237,25 @@ def local_at(fitted: Fitted, restriction: Restriction, u: Array, at_bound: Array
     return RestrictedStep(slopes @ step, sandwich(slopes, matrix), model_variance, jnp.asarray(found.status, jnp.int32))
 
 
+def spread_of(restriction: Restriction, theta: Array, spread: Spread) -> tuple[Spread, Array]:
+    """The spread of the restriction's values, and whether it has all its digits."""
+    tainted = None if restriction.function is None else depends_on(restriction, theta, jnp.isnan(spread.se))
+    return spread.through(restriction.jacobian(theta), tainted)
+
+
 def local_at_estimate(
     fitted: Fitted, restriction: Restriction, metric: Array, on_bounds: bool = True
 ) -> RestrictedStep:
-    """From the fit's own covariance. On a boundary, where the fit has none, one is computed if `on_bounds`."""
+    """From the fit's own covariance. For a parameter on its bound, which has none, one is computed if `on_bounds`."""
     solution = fitted.solution
     slopes = restriction.jacobian(solution.theta)
     model_variance = sandwich(slopes, fitted.inverse_curvature(solution.inverse_bread))
-    own = RestrictedStep(jnp.zeros(restriction.count), sandwich(slopes, fitted.cov), model_variance, fitted.code)
+    spread, _ = spread_of(restriction, solution.theta, Spread.of(fitted.cov, fitted.se))
+    status = status_of_derived(fitted.code, spread.se)
+    own = RestrictedStep(jnp.zeros(restriction.count), spread.matrix(), model_variance, status)
     if not (fitted.maybe_on_bound and on_bounds):
         return own
-    on_bound = fitted.code == Status.BOUNDARY.value
+    on_bound = (status == Status.BOUNDARY.value) & ~fitted.lacks_variance(restriction)
 
     def released() -> RestrictedStep:
         return batching.choose(on_bound, local_at(fitted, restriction, solution.point, solution.at_bound, metric), own)

@@ -2,22 +2,39 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._compiling import batching
 from .._compiling.staging import staged
-from .._fitting.estimate import WaldEstimate
+from .._covariance.spread import Spread, depends_on
+from .._fitting.estimate import WaldEstimate, status_of_derived
 from .._fitting.result import Fit
 from .._numerics.linalg import MAX_INFLATION, diagonal, positive_inverse, sandwich, unit_diagonal
 from .._solving.solution import Task
 from .._solving.status import Status, first_status
 from .cones import mixture_tail, project
 from .elimination import meet, sole_coordinates
-from .fitted import Fitted, as_fitted, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
+from .fitted import (
+    Fitted,
+    as_fitted,
+    edge_count,
+    local_at,
+    local_at_estimate,
+    over_batches,
+    refuse_derivatives,
+    spread_of,
+)
 from .path import Path, independent, path_from, restricted_fit
 from .references import chi2_tail, sided_tail, weighted_chi2_tail
 from .restriction import Restriction, as_restriction
 from .result import Fault, Test, announced, check_alternative, make_test
+
+# A test keeps about eight digits up to this inflation of the restrictions' variances.
+_PRECISE = 1e8
+# A restriction that differs from a combination of the others by less than this share is one, but for rounding.
+_DISTINCT = 1e-12
 
 
 def _boundary(path: Path, u: Array) -> tuple[Array, Array]:
@@ -55,25 +72,57 @@ def _too_few_clusters(df: Array | None, robust: bool, count: int) -> tuple[Any, 
     return robust and df is not None and df < count, Fault.TOO_FEW_CLUSTERS
 
 
+def _distinct(slopes: Array, spread: Spread) -> Array:
+    """Whether no restriction is a combination of the others, or of fixed parameters alone."""
+    scaled = slopes * jnp.nan_to_num(spread.se)[None, :]
+    if spread.axes is None or len(slopes) == 1:
+        return independent(scaled)
+    triangle = jnp.linalg.qr(scaled.T, mode="r")
+    return jnp.all(jnp.abs(diagonal(triangle)) > _DISTINCT * jnp.linalg.norm(scaled, axis=1))
+
+
 @staged
 def _plain_wald(
-    theta: Array, cov: Array, df: Any, code: Array, robust: bool, restriction: Restriction, alternative: str
-) -> Test:
-    slopes = restriction.jacobian(theta)
-    # A function that ignores a parameter does not need its correlations, which errors alone do not give.
-    used = jnp.any(slopes != 0, 0)
-    cov = jnp.where(jnp.outer(used, used), cov, 0.0)
+    theta: Array,
+    spread: Spread,
+    df: Array | None,
+    code: Array,
+    robust: bool,
+    restriction: Restriction,
+    alternative: str,
+) -> tuple[Test, Array]:
+    """The test, and whether `spread` had the digits for it."""
+    slopes, count = restriction.jacobian(theta), restriction.count
+    tested, precise = spread_of(restriction, theta, spread)
+    gap, variance = restriction(theta) - restriction.target, tested.matrix()
+    if spread.axes is not None and count > 1:
+        # Orthonormal combinations of the restrictions keep the digits that the factor has.
+        assert tested.axes is not None
+        basis, triangle = jnp.linalg.qr(tested.axes.T)
+        if len(triangle) == count:
+            gap = jax.scipy.linalg.solve_triangular(triangle, gap, trans="T")
+            variance = jnp.eye(count) if spread.core is None else sandwich(basis.T, spread.core)
+            distinct = jnp.abs(diagonal(triangle)) > _DISTINCT * jnp.linalg.norm(tested.axes, axis=1)
+            variance = jnp.where(jnp.all(distinct), variance, jnp.nan)
+    elif count > 1:
+        inverse, definite = positive_inverse(variance)
+        inflation = jnp.where(definite, jnp.max(diagonal(variance) * diagonal(inverse)), jnp.inf)
+        precise &= jnp.any(jnp.isnan(tested.se)) | (inflation < _PRECISE)
+    # An error that the estimate lacks has been reported by it. One that only the restriction lacks has not.
+    inherited = jnp.any(jnp.isnan(spread.se))
+    status = status_of_derived(code, tested.se)
     reason = first_status(
-        (code != Status.OK.value, code),
-        (~independent(slopes, cov), Fault.DEPENDENT),
-        _too_few_clusters(df, robust, restriction.count),
+        (inherited & (status != Status.OK.value), status),
+        (~_distinct(slopes, spread), Fault.DEPENDENT),
+        _too_few_clusters(df, robust, count),
+        (status != Status.OK.value, Fault.SINGULAR),
     )
-    gap, sides = restriction(theta) - restriction.target, jnp.zeros(restriction.count)
-    return _quadratic_test("Wald test", gap, sandwich(slopes, cov), df, sides, 0, reason, alternative)
+    return _quadratic_test("Wald test", gap, variance, df, jnp.zeros(count), 0, reason, alternative), precise
 
 
 @staged
-def _boundary_wald(fitted: Fitted, restriction: Restriction, alternative: str) -> Test:
+def _boundary_wald(fitted: Fitted, restriction: Restriction, alternative: str, plain: Test) -> Test:
+    """The test of a null that may be on a boundary. If it is not, that is the `plain` test."""
     path, solution = path_from(fitted, restriction), fitted.solution
     if restriction.coordinates is None:
         null = meet(restriction, path.end, path.task.chart, solution.point, path.metric)
@@ -81,15 +130,23 @@ def _boundary_wald(fitted: Fitted, restriction: Restriction, alternative: str) -
         null = solution.point.at[restriction.coordinates].set(path.end)
     sides, pinned = _boundary(path, null)
     local = local_at_estimate(fitted, restriction, path.metric)
+
+    # Another parameter on its bound is taken to be known, unless the restriction depends on it.
+    def moves(u: Array) -> Array:
+        return restriction(path.task.chart.natural(u))
+
+    others = solution.at_bound & ~pinned
+    involved = jnp.any(depends_on(moves, solution.point, others))
     reason = first_status(
         (path.status != Status.OK.value, path.status),
-        (jnp.any(solution.at_bound & ~pinned), Status.BOUNDARY),
+        (involved, Status.BOUNDARY),
         (local.status != Status.OK.value, local.status),
         _too_few_clusters(fitted.df, fitted.covariance.robust, restriction.count),
     )
     # Taking the step that the bound prevented gives a normal estimate again, whatever the covariance.
     gap, most = path.centre - path.end + local.shift, restriction.most_on_bounds
-    return _quadratic_test("Wald test", gap, local.variance, fitted.df, sides, most, reason, alternative)
+    test = _quadratic_test("Wald test", gap, local.variance, fitted.df, sides, most, reason, alternative)
+    return batching.choose(jnp.any(pinned) | ~plain.ok, test, plain)
 
 
 @staged
@@ -102,6 +159,7 @@ def _score(fitted: Fitted, restriction: Restriction, alternative: str) -> Test:
         (fitted.code == Status.NOT_REGULAR.value, fitted.code),
         (reason != Status.OK.value, reason),
         _too_few_clusters(fitted.df, fitted.covariance.robust, restriction.count),
+        (fitted.lacks_variance(restriction), Fault.NO_ERRORS),
         (~stop.started, stop.status),
         (True, local.status),
     )
@@ -136,6 +194,7 @@ def _likelihood_ratio(fitted: Fitted, restriction: Restriction, alternative: str
     reason = first_status(
         ((reason != Status.OK.value) & (reason != Fault.UNIDENTIFIED.value), reason),
         _too_few_clusters(df, fitted.covariance.robust, count),
+        (robust and fitted.lacks_variance(restriction), Fault.NO_ERRORS),
         (path.overtaken(stop, dispersion * weights[-1]), Fault.NOT_MAXIMUM),
         (reason != Status.OK.value, reason),
         (unknown | ((edges > 0) & (alternative != "two-sided")), Fault.UNKNOWN_LAW),
@@ -168,15 +227,15 @@ def wald_test(fit: WaldEstimate, null: Any, *, alternative: str = "two-sided") -
     the null is on a boundary. For one restriction `alternative` may be `"greater"` or `"less"`, and the statistic
     is then the signed root. `fit` may also be a transform or an `Estimate`.
     """
-    if not isinstance(fit, Fit):
-        restriction = _checked(fit, None, null, alternative)
-        return announced(_plain_wald(fit.flat, fit.cov, fit.df, fit.code, False, restriction, alternative))
-    fitted = as_fitted(fit, "A Wald test")
-    restriction = _checked(fit, fitted.task, null, alternative)
-    if restriction.most_on_bounds:
-        return announced(_boundary_wald(fitted, restriction, alternative))
-    numbers = fitted.solution.theta, fitted.cov, fitted.df, fitted.code
-    return announced(_plain_wald(*numbers, fitted.covariance.robust, restriction, alternative))
+    fitted = as_fitted(fit, "A Wald test") if isinstance(fit, Fit) else None
+    restriction = _checked(fit, None if fitted is None else fitted.task, null, alternative)
+    robust = fitted is not None and fitted.covariance.robust
+    test = fit.from_spread(
+        lambda spread: _plain_wald(fit.flat, spread, fit.df, fit.code, robust, restriction, alternative)
+    )
+    if fitted is not None and restriction.most_on_bounds:
+        test = _boundary_wald(fitted, restriction, alternative, test)
+    return announced(test)
 
 
 @over_batches

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._checks.audit import audited
 from .._compiling import batching
 from .._numerics.linalg import diagonal, positive_inverse, unit_diagonal
 from .._solving.merit import MeritFunction
@@ -60,9 +61,9 @@ def _equations_as_moments(fitted: Fitted, restriction: Restriction) -> Task:
     return task._replace(objective=dataclasses.replace(task.objective, program=program), whitener=whitener)
 
 
-def independent(slopes: Array, metric: Array) -> Array:
-    """Whether the restrictions with these slopes in the box are independent."""
-    gram = (slopes * diagonal(metric)[None, :]) @ slopes.T
+def independent(slopes: Array, metric: Array | None = None) -> Array:
+    """Whether restrictions with these slopes are independent. Without a `metric` they are per standard error."""
+    gram = (slopes if metric is None else slopes * diagonal(metric)[None, :]) @ slopes.T
     inverse, definite = positive_inverse(gram)
     return definite & (jnp.max(diagonal(gram) * diagonal(inverse)) < 1e13)
 
@@ -131,6 +132,7 @@ class Path(NamedTuple):
         else:
             solution = solve(trial._replace(free=task.movable.at[coordinates].set(False)))
             push = jnp.zeros_like(start).at[coordinates].set(direction)
+        solution = audited(task._replace(start=start), solution)
         status = first_status(
             (jnp.any(jnp.isnan(start)), Fault.INFEASIBLE), (~usable, Fault.NOT_FINITE), (True, solution.status)
         )

@@ -11,12 +11,22 @@ from jax import Array
 
 from .._compiling.record import Record
 from .._compiling.staging import is_traced, staged
+from .._covariance.spread import Spread
 from .._fitting.result import Fit
 from .._functions.tails import check_level, critical_value
 from .._numerics.linalg import positive_inverse, sandwich
 from .._solving.status import Status, first_status
 from .crossing import Reading, crossing
-from .fitted import Fitted, as_fitted, edge_count, local_at, local_at_estimate, over_batches, refuse_derivatives
+from .fitted import (
+    Fitted,
+    as_fitted,
+    edge_count,
+    local_at,
+    local_at_estimate,
+    over_batches,
+    refuse_derivatives,
+    spread_of,
+)
 from .path import Path, Stop, path_from, restricted_fit
 from .replication import map_in_blocks
 from .restriction import Restriction, as_quantities
@@ -43,6 +53,7 @@ def _profile(fitted: Fitted, restriction: Restriction) -> _Profile:
     status = first_status(
         (path.status != Status.OK.value, path.status),
         (jnp.isnan(edges), Fault.UNKNOWN_LAW),
+        (robust and fitted.lacks_variance(restriction), Fault.NO_ERRORS),
         (robust and ~(definite & jnp.isfinite(jnp.sum(local.model_variance))), Fault.SINGULAR),
     )
 
@@ -206,7 +217,7 @@ def profile_curve(fit: Fit, of: Any, values: Any = None, *, points: int = 41, le
     if values is None:
         _check_points(points, 2)
         ends, _ = _profile_interval(fitted, restriction, _cutoff(1 - (1 - level) / 5, fitted.df))
-        values = _span(fit.flat, fit.cov, restriction, ends, int(points))
+        values = _span(fit.flat, fit.spread, restriction, ends, int(points))
     else:
         values = (jnp if is_traced(values) else np).asarray(values, float)
         if values.ndim != 1 or (not is_traced(values) and not np.isfinite(values).all()):
@@ -218,10 +229,10 @@ def profile_curve(fit: Fit, of: Any, values: Any = None, *, points: int = 41, le
 
 
 @staged
-def _span(theta: Array, cov: Array, restriction: Restriction, interval: tuple[Array, Array], points: int) -> Array:
+def _span(theta: Array, spread: Spread, restriction: Restriction, interval: tuple[Array, Array], points: int) -> Array:
     """Evenly spaced values across `interval`. An open end is replaced by one well past the other's distance."""
     ends = jnp.stack(interval)
-    centre, se = restriction(theta)[0], jnp.sqrt(sandwich(restriction.jacobian(theta), cov)[0, 0])
+    centre, se = restriction(theta)[0], spread_of(restriction, theta, spread)[0].se[0]
     far = 4 * jnp.fmax(jnp.max(jnp.where(jnp.isfinite(ends), jnp.abs(ends - centre), 0.0)), 2 * se)
     ends = jnp.where(jnp.isfinite(ends), ends, centre + np.array([-1.0, 1.0]) * far)
     return jnp.linspace(ends[0], ends[1], points)

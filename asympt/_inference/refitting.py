@@ -15,8 +15,9 @@ from .._covariance.cluster import BoundCluster
 from .._fitting.gmm import Gmm
 from .._fitting.inputs import FitInputs, is_start_function
 from .._fitting.method import Method
+from .._fitting.numbers import run
 from .._fitting.one_step import Steps
-from .._fitting.result import Fit, finish
+from .._fitting.result import Fit
 from .._fitting.weights import Frequency
 from .._inputs.arguments import whole_number
 from .._inputs.data import Column, as_table
@@ -65,7 +66,7 @@ class Refit(NamedTuple):
         task = self.restarted(
             self.task._replace(objective=dataclasses.replace(objective, columns=columns)), drawn, functions
         )
-        numbers = finish(self.method, task, self.method.run(task, self.covariance), self.covariance)
+        numbers = run(self.method, task, self.covariance)
         return Fit(
             layout, numbers, PartlyTraced((FitInputs(model, drawn, None, None, task), self.method, self.covariance))
         )

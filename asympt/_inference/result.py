@@ -33,6 +33,7 @@ class Fault(enum.IntEnum):
     NO_STATISTIC = 111
     NO_VARIATION = 112
     NO_MOMENTS = 113
+    NO_ERRORS = 114
 
 
 _FAULTS = {
@@ -86,6 +87,11 @@ _FAULTS = {
     Fault.NO_MOMENTS: (
         Status.NO_EXPECTATION,
         "The indicators' variance could not be integrated. Check that the density integrates to one over `support`.",
+    ),
+    Fault.NO_ERRORS: (
+        Status.BAD_VARIANCE,
+        "What is tested has no robust variance: it rests on a single row or cluster, or on terms that share their "
+        "rows. The message of a fit with that covariance says more.",
     ),
     Fault.NO_VARIATION: (Status.BAD_VARIANCE, "What is tested does not vary over the rows, so there is no test."),
 }

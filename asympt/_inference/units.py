@@ -126,9 +126,9 @@ class Blocks(Units):
 class OfResample(Robust):
     """The sandwich of a resample, in which a unit drawn twice counts as two units, not as one of twice the weight."""
 
-    units: Units
+    drawn: Units
     multiplicities: Array
 
     def of_sum(self, rows: Array, objective: Objective) -> Variance:
-        totals = self.units.totals(rows)
+        totals = self.drawn.totals(rows)
         return Variance(weigh(totals, self.multiplicities).T @ jnp.where(self.multiplicities[:, None] > 0, totals, 0.0))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._solving.status import Status, estimate_is_valid
+from .._solving.status import estimate_is_valid
 from .outcome import Shape
 from .tally import moments
 
@@ -72,7 +72,7 @@ def _quantile(values: np.ndarray, p: float) -> Measure:
 
 
 @np.errstate(all="ignore")
-def from_replicates(rows: np.ndarray, shape: Shape, truth: np.ndarray) -> dict[str, Measure]:
+def from_replicates(rows: np.ndarray, shape: Shape, truth: np.ndarray, has_errors: np.ndarray) -> dict[str, Measure]:
     estimates = shape.field(rows, "estimate")[estimate_is_valid(rows[:, 0])]
     (low, low_error), (high, high_error) = _quantile(estimates, 0.25), _quantile(estimates, 0.75)
     # The two quartiles have a correlation of 1/3 in large samples, whatever the law.
@@ -83,10 +83,13 @@ def from_replicates(rows: np.ndarray, shape: Shape, truth: np.ndarray) -> dict[s
         "median_abs_error": _quantile(np.abs(estimates - truth), 0.5),
     }
     if "se" in shape.fields:
-        se, lower, upper = (shape.field(rows, f)[rows[:, 0] == Status.OK.value] for f in ("se", "lower", "upper"))
-        centre = estimates.sum(axis=0) / len(estimates)
-        measures["median_se"] = _quantile(se, 0.5)
-        measures["be_coverage"] = _proportion(moments(((lower <= centre) & (centre <= upper)).T))
+        se, lower, upper = (shape.field(rows, field).T for field in ("se", "lower", "upper"))
+        centre = estimates.sum(axis=0)[:, None] / len(estimates)
+        covered = (lower <= centre) & (centre <= upper)
+        medians = [_quantile(se[j, valid, None], 0.5) for j, valid in enumerate(has_errors.T)]
+        measures["median_se"] = np.concatenate([m[0] for m in medians]), np.concatenate([m[1] for m in medians])
+        tallies = [moments(covered[None, j, valid]) for j, valid in enumerate(has_errors.T)]
+        measures["be_coverage"] = _proportion(np.concatenate(tallies))
     return measures
 
 

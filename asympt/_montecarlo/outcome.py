@@ -9,7 +9,7 @@ import numpy as np
 
 from .._compiling.staging import is_eager
 from .._inputs.layout import ravel
-from .._solving.status import Status, estimate_is_valid
+from .._solving.status import Status, errors_by_parameter, estimate_is_valid
 
 # Verdicts that only a study gives. They follow those of `Status`, and all are below `CODES`.
 EXCEPTION = 30
@@ -34,6 +34,19 @@ class Shape(NamedTuple):
             return np.broadcast_to(np.nan, (len(rows), size))
         first = 1 + self.fields.index(name) * size
         return rows[:, first : first + size]
+
+    def has_errors(self, rows: np.ndarray) -> np.ndarray:
+        """(reps, d): where a parameter has a valid error and interval.
+
+        A status that concerns some parameters, in a row that does not show which, concerns them all.
+        """
+        status = rows[:, :1]
+        valid = np.repeat((status == Status.OK.value) & ("se" in self.fields), len(self.names), 1)
+        if len(partial := np.flatnonzero(errors_by_parameter(status[:, 0]))):
+            se, lower, upper = (self.field(rows[partial], field) for field in ("se", "lower", "upper"))
+            usable = np.isfinite(se) & ~np.isnan(lower) & ~np.isnan(upper)
+            valid[partial] = usable & ~usable.all(axis=1, keepdims=True)
+        return valid
 
 
 def cause_name(code: int) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from .._solving.status import Status, estimate_is_valid
 from . import measures
 from .outcome import cause_name, split_rows
-from .tally import Loss, Scheme
+from .tally import ERROR_QUANTITIES, Loss, Scheme
 
 Record = dict[str, Any]
 
@@ -48,9 +48,23 @@ class CellResult:
     def by_estimator(self) -> dict[str, np.ndarray]:
         return split_rows(self.kept(), self.scheme.shapes)
 
+    def has_errors(self, name: str) -> np.ndarray:
+        """(reps, d): where an estimator's parameters have valid errors."""
+        rows, tallies = self.by_estimator()[name], self.scheme.unpack(self.tally)[name]
+        valid = self.scheme.shapes[name].has_errors(rows)
+        # Earlier versions kept some errors of a replicate but counted none of them. The stored tally tells.
+        if "variance" in tallies and np.all(tallies["variance"][:, 0] == tallies["status"][Status.OK]):
+            valid &= rows[:, :1] == Status.OK.value
+        return valid
+
     def with_losses(self, losses: Mapping[str, Loss]) -> "CellResult":
         scheme = dataclasses.replace(self.scheme, losses=tuple(losses))
-        return dataclasses.replace(self, scheme=scheme, known_tally=None, losses=losses)
+        tally = scheme.tally(self.kept(), losses)
+        before = self.scheme.unpack(self.tally)
+        for name, parts in scheme.unpack(tally).items():
+            for quantity in parts.keys() & ERROR_QUANTITIES:
+                parts[quantity][:] = before[name][quantity]
+        return dataclasses.replace(self, scheme=scheme, known_tally=tally, losses=losses)
 
     def causes(self) -> dict[str, dict[int, int]]:
         """For each estimator, how many replicates have each status other than OK."""
@@ -65,13 +79,16 @@ class CellResult:
             shape, truth = self.scheme.shapes[name], self.scheme.truth[name]
             found = measures.from_tally(tallies, truth)
             if set(wanted) & set(measures.NEED_REPLICATES):
-                found |= measures.from_replicates(self.by_estimator()[name], shape, truth)
+                found |= measures.from_replicates(self.by_estimator()[name], shape, truth, self.has_errors(name))
             failed = sum(count for code, count in causes[name].items() if not estimate_is_valid(code))
-            counts = {"reps": self.reps, "failed": failed, "se_failed": sum(causes[name].values()) - failed}
+            se_failed = np.full(len(shape.names), sum(causes[name].values()) - failed)
+            if "variance" in tallies:
+                se_failed = tallies["estimate"][:, 0] - tallies["variance"][:, 0]
             listed = ", ".join(f"{cause_name(code)} {count:,}" for code, count in causes[name].items())
             for j, parameter in enumerate(shape.names):
                 values = _with_errors({key: (value[j], error[j]) for key, (value, error) in found.items()}, wanted)
                 head = {"estimator": name, "parameter": parameter, "truth": float(truth[j])}
+                counts = {"reps": self.reps, "failed": failed, "se_failed": int(se_failed[j])}
                 yield head | counts | values | {"causes": listed}
 
     def failures(self) -> Iterator[Record]:
@@ -93,7 +110,8 @@ class CellResult:
         if not np.isnan(truth):
             found["error"] = series["estimate"] - truth
             if "se" in series:
-                found["coverage"] = np.where(ok, (series["lower"] <= truth) & (truth <= series["upper"]), np.nan)
+                covered = (series["lower"] <= truth) & (truth <= series["upper"])
+                found["coverage"] = np.where(self.has_errors(name)[:, j], covered, np.nan)
         return found
 
     def comparison(self, baseline: str) -> Iterator[Record]:

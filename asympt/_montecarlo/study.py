@@ -51,6 +51,7 @@ class Study:
 
     In a study of one cell, `estimates`, `se`, `lower`, `upper` and `pvalues` map each estimator's name to a
     (reps, d) array, NaN where there is no valid value, and `ok`, `se_ok` and `status` map it to a (reps,) array.
+    `se_ok` says that all of a replicate's errors are valid.
     `names` and `truth` give the d parameters' names and true values. `cell` gives that view of a larger study.
     `seconds` is the time of the run after its first compilation.
     """
@@ -159,7 +160,8 @@ class Study:
         """A row for each cell, estimator and parameter, with each measure and its Monte Carlo error, `…_mcse`.
 
         `failed` counts the replicates without a valid estimate, which every measure leaves out, and `se_failed`
-        the others without valid errors; `causes` says why. `measures` is a list of names, or "all":
+        the others in which that parameter has no valid error; `causes` says why.
+        `measures` is a list of names, or "all":
 
         - mean, bias, emp_se, mse, rmse: moments of the estimates;
         - model_se = √mean(se²), and se_error, its error in percent of emp_se;

@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from .._solving.status import Status, estimate_is_valid
+from .._solving.status import Status, errors_by_parameter, estimate_is_valid
 from .outcome import CODES, Shape, split_rows
 
 Loss = Callable[[np.ndarray, np.ndarray], Any]
 
 # Numbers that are summarised at once; their temporaries should stay in the cache.
 _PIECE = 2**17
+
+ERROR_QUANTITIES = ("variance", "width", "covered", "excludes_zero")
 
 
 def moments(values: np.ndarray, order: int = 2) -> np.ndarray:
@@ -67,6 +69,12 @@ def _loss_values(name: str, loss: Loss, estimates: np.ndarray, truth: np.ndarray
     return np.broadcast_to(values.reshape(len(values), -1), estimates.shape)
 
 
+def _of_errors(truth: np.ndarray, se: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """The tallies of the variance, width, coverage and power, (4, d, 5), from arrays (d, reps)."""
+    covered = (lower <= truth[:, None]) & (truth[:, None] <= upper)
+    return np.stack([moments(values) for values in (se * se, upper - lower, covered, (lower > 0) | (upper < 0))])
+
+
 @dataclass(frozen=True, eq=False)
 class Scheme:
     """What a cell's rows hold, and where each quantity lies in their tally."""
@@ -87,7 +95,7 @@ class Scheme:
     def _quantities(self, shape: Shape) -> list[str]:
         if "pvalue" in shape.fields:
             return ["estimate", "rejected"]
-        errors = ["variance", "width", "covered", "excludes_zero"] if "se" in shape.fields else []
+        errors = ERROR_QUANTITIES if "se" in shape.fields else ()
         return ["estimate", *errors, *(f"loss {name}" for name in self.losses)]
 
     @property
@@ -110,7 +118,7 @@ class Scheme:
         counts = np.zeros((CODES, 5))
         counts[:, 0] = np.bincount(status, minlength=CODES)
         yield counts
-        ok, se_ok = estimate_is_valid(status), status == Status.OK.value
+        ok = estimate_is_valid(status)
 
         def usable(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
             return np.ascontiguousarray(values.T) if mask.all() else np.compress(mask, values.T, axis=1)
@@ -121,11 +129,15 @@ class Scheme:
             yield moments(usable(shape.field(rows, "pvalue"), ok) <= self.alpha)
             return
         if "se" in shape.fields:
-            se, lower, upper = (usable(shape.field(rows, field), se_ok) for field in ("se", "lower", "upper"))
-            yield moments(se * se)
-            yield moments(upper - lower)
-            yield moments((lower <= truth[:, None]) & (truth[:, None] <= upper))
-            yield moments((lower > 0) | (upper < 0))
+            se_ok = status == Status.OK.value
+            errors = [shape.field(rows, field) for field in ("se", "lower", "upper")]
+            tallies = _of_errors(truth, *(usable(field, se_ok) for field in errors))
+            if len(partial := np.flatnonzero(errors_by_parameter(status))):
+                valid = shape.has_errors(rows[partial])
+                for j in np.flatnonzero(valid.any(axis=0)):
+                    more = _of_errors(truth[j : j + 1], *(field[partial[valid[:, j]], j][None] for field in errors))
+                    tallies[:, j] = merge(tallies[:, j], more[:, 0])
+            yield from tallies
         for label, loss in zip(self.losses, losses, strict=True):
             yield moments(usable(_loss_values(label, loss, estimates, truth), ok))
 

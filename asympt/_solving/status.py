@@ -8,7 +8,7 @@ from jax import Array
 
 
 class Status(enum.IntEnum):
-    """The verdict on a fit. From 1 to 9 the estimate is valid and its Wald errors are not; from 10, neither is."""
+    """The verdict on a fit. From 1 to 9 the estimate is valid and some Wald errors are not; from 10, neither is."""
 
     OK = 0
     BOUNDARY = 1
@@ -71,6 +71,11 @@ class FitWarning(UserWarning):
 
 def estimate_is_valid(status: Any) -> Any:
     return status < int(Status.INVALID_DATA)
+
+
+def errors_by_parameter(status: Any) -> Any:
+    """Whether the status concerns only some of the parameters, so that the others may have valid errors."""
+    return (status == int(Status.BOUNDARY)) | (status == int(Status.BAD_VARIANCE))
 
 
 def first_status(*cases: tuple[Any, Any]) -> Array:

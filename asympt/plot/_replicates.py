@@ -167,7 +167,8 @@ def coverage_zip(
     if not chosen:
         raise ValueError("A zip plot needs an estimator with intervals, and the parameter's `truth`.")
     series, ax = chosen[0], style.axes(ax)
-    usable = np.flatnonzero(study.se_ok[series.estimator])
+    position = study.names[series.estimator].index(series.parameter)
+    usable = np.flatnonzero(study.results[0].has_errors(series.estimator)[:, position])
     with np.errstate(all="ignore"):
         order = usable[np.argsort(np.abs(series.estimates - series.truth)[usable] / series.se[usable])]
     covers = (series.lower[order] <= series.truth) & (series.truth <= series.upper[order])

@@ -1,0 +1,133 @@
+"""Finds the parameters that rest on one row or one cluster, and so have no robust errors.
+
+If only one unit responds to some direction of θ, the estimate makes that unit's score zero there. A sandwich then
+sees none of that unit's noise. A cheap screen says whether this may have happened, and a search says where.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._derivatives.graph import ROW
+from .._derivatives.sums import weigh
+from .._numerics.linalg import diagonal, positive_inverse, unit_diagonal
+from .._solving.objective import Objective
+from .._solving.solution import Solution, Task
+from .frame import Frame, bread_along
+from .spread import blind_rows
+
+# Each row's unit for each way of grouping the rows, or None where a row is its own unit.
+Groupings = tuple[Array | None, ...]
+
+# The fast solver leaves errors of about this size in a correlation matrix. An eigenvalue below 100 times it is suspect.
+_RIDGE = 1e-9
+# A variance is also suspect if it is lost beside these shares of θ², or of what the curvature would make it.
+_OF_ESTIMATE, _OF_CURVATURE = 1e-14, 1e-6
+# A direction rests on one unit if the units' random weights, which have variance 1/12, vary less than this along it.
+_CONCENTRATED = 1e-6
+# Two units get nearly the same weight in all of this many weightings with a probability below 1e-7.
+_WEIGHTINGS = 3
+
+
+def _identities(task: Task) -> int:
+    """How many equations do not read the data, as one that defines a ratio of two means does not."""
+    program = task.objective.program
+    if program.form != "equations" or program.formula is None:
+        return 0
+    return sum(not node.reads & ROW for node in program.formula.outputs)
+
+
+def may_be_singular(task: Task, solution: Solution, matrix: Array) -> Array:
+    """Whether a sandwich has more directions without variance than constraints and identities explain."""
+    scale = jnp.abs(diagonal(matrix)) + jnp.abs(diagonal(solution.sandwich))
+    floor = _OF_ESTIMATE * solution.theta**2 + 1e-200
+    if task.objective.program.maximises:
+        curved = jnp.abs(diagonal(solution.inverse_bread))
+        floor += _OF_CURVATURE * curved * jnp.max(jnp.where(curved > 0, scale / curved, 0.0))
+    scale = jnp.sqrt(scale + floor)
+    inverse, definite = positive_inverse(matrix / jnp.outer(scale, scale) + _RIDGE * np.eye(len(scale)))
+    explained = len(scale) - jnp.sum(task.movable & ~solution.at_bound) + _identities(task)
+    return ~(definite & (_RIDGE * jnp.sum(diagonal(inverse)) < explained + 0.01))
+
+
+def _free_scores(task: Task, solution: Solution) -> Array:
+    rows = task.objective.scores(solution.theta)
+    if not task.objective.program.maximises:
+        return rows
+    rows = rows if task.chart.is_identity else rows @ task.chart.jacobian(solution.point)
+    return jnp.where((task.movable & ~solution.at_bound)[None, :], rows, 0.0)
+
+
+def _gram(rows: Array, weights: Array | None) -> Array:
+    return weigh(rows, weights).T @ (rows if weights is None else jnp.where(weights[:, None] != 0, rows, 0.0))
+
+
+def may_have_full_leverage(task: Task, solution: Solution, groupings: Groupings) -> Array:
+    """The screen for scores that need not sum to zero, as at a kink or after one step: a unit's share of them."""
+    rows, weights = _free_scores(task, solution), task.objective.weights
+    scaled, scale = unit_diagonal(_gram(rows, weights))
+    rows = rows / scale[None, :]
+    shares = weigh(jnp.sum((rows @ positive_inverse(scaled + _RIDGE * np.eye(len(scale)))[0]) * rows, 1), weights)
+    totals = [shares if codes is None else jax.ops.segment_sum(shares, codes, len(shares)) for codes in groupings]
+    return jnp.max(jnp.stack(totals)) > 0.99
+
+
+def _unit_weights(objective: Objective, codes: Array | None) -> Array:
+    """Weights between 1 and 2 that are the same within a unit, and their squares: (weightings, 2, rows)."""
+    n = objective.length
+    draws = jax.random.uniform(jax.random.key(0, impl="threefry2x32"), (_WEIGHTINGS, n), float, 1.0, 2.0)
+    draws = draws if codes is None else draws[:, codes]
+    return jnp.stack([draws, draws**2], 1)
+
+
+def _concentrated(means: Array, free: Array) -> Array:
+    """The projection on the directions that one unit holds.
+
+    `means` has the whitened bread under the weights w and under w². These are means of w and w² over the units that
+    hold a direction, so M(w²) − M(w)² is a variance, and is zero along a direction exactly if one unit holds it.
+    """
+    variances = means[:, 1] - means[:, 0] @ means[:, 0]
+    stacked = jnp.concatenate([*variances, jnp.diag((~free).astype(float))])
+    _, values, vectors = jnp.linalg.svd(jnp.nan_to_num(stacked, posinf=0.0, neginf=0.0), full_matrices=False)
+    return vectors.T @ jnp.where(values[:, None] < _CONCENTRATED, vectors, 0.0)
+
+
+def _joined(projections: list[Array]) -> Array:
+    """Columns that are orthonormal or zero, and span all that the projections do."""
+    values, vectors = jnp.linalg.eigh(sum(projections[1:], projections[0]))
+    return jnp.where(values[None, :] > _CONCENTRATED, vectors, 0.0)
+
+
+def lone_directions(task: Task, solution: Solution, frame: Frame, groupings: Groupings) -> Array:
+    """The directions, in the frame's coordinates, to which only one unit responds."""
+    objective = task.objective
+    to_axes = jnp.linalg.solve(frame.bread, frame.moves.T) if objective.program.maximises else frame.from_scores
+    weights = jnp.stack([_unit_weights(objective, codes) for codes in groupings])
+
+    def bread(w: Array) -> Array:
+        return bread_along(objective.reweighted(w), solution.point, frame.moves, to_axes)
+
+    means = jax.lax.map(bread, weights.reshape(-1, objective.length))
+    means = means.reshape(*weights.shape[:3], *frame.bread.shape)
+    return _joined([_concentrated(of_way, frame.free) for of_way in means])
+
+
+def lone_by_scores(task: Task, solution: Solution, groupings: Groupings) -> Array:
+    """The parameters that rest on one unit, for a function with kinks, whose derivative is not its bread."""
+    objective, rows = task.objective, _free_scores(task, solution)
+    scaled, scale = unit_diagonal(_gram(rows, objective.weights))
+    values, vectors = jnp.linalg.eigh(jnp.nan_to_num(scaled))
+    whitener = vectors / scale[:, None] / jnp.sqrt(jnp.maximum(values, 1e-14))[None, :]
+    whitened, everything = rows @ whitener, jnp.ones(len(scale), bool)
+
+    def gram(w: Array) -> Array:
+        return _gram(whitened, objective.reweighted(w).weights)
+
+    means = [jax.vmap(jax.vmap(gram))(_unit_weights(objective, codes)) for codes in groupings]
+    blind = _joined([_concentrated(of_way, everything) for of_way in means])
+    if not objective.program.maximises:
+        # Equations have no direction of θ of their own, so whatever they bear on counts.
+        return blind_rows(solution.inverse_bread @ _gram(rows, objective.weights) @ whitener, blind)
+    free = task.movable & ~solution.at_bound
+    return blind_rows(task.chart.jacobian(solution.point) @ jnp.where(free[:, None], whitener, 0.0), blind)

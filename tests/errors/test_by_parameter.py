@@ -1,0 +1,123 @@
+"""A parameter without a valid error gets NaN, and the others keep theirs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import asympt as ap
+
+pytestmark = pytest.mark.filterwarnings("ignore::asympt.FitWarning")
+
+N = 48
+LINE = ap.LeastSquares(lambda b, row: row["y"] - row["x"] @ b)
+RNG = np.random.default_rng(0)
+Y, Z, CLUSTER = RNG.normal(size=N), RNG.normal(size=N), np.arange(N) // 6
+
+
+def line(*columns, cov=None):
+    return ap.fit(LINE, {"x": np.column_stack(columns).astype(float), "y": Y}, np.zeros(3), cov=cov)
+
+
+def influences(x, y=Y):
+    """Each row's share of the least-squares error, and its leverage."""
+    inverse = np.linalg.pinv(x)
+    return inverse.T * (y - x @ (inverse @ y))[:, None], np.sum(x * inverse.T, 1)
+
+
+def clustered(rows, codes=CLUSTER):
+    sums = np.stack([rows[codes == g].sum(0) for g in np.unique(codes)])
+    return sums.T @ sums * len(sums) / (len(sums) - 1)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e-7, 1e9])
+def test_a_lone_cluster(unit):
+    """Its dummy's clustered variance is not zero, but has none of that cluster's noise."""
+    x = np.column_stack([np.ones(N), Z / unit, unit * (CLUSTER == 2)])
+    fit = line(x, cov=ap.Cluster(CLUSTER))
+    want = np.sqrt(np.diag(clustered(influences(x * [1, unit, 1 / unit])[0]))) * [1, unit, np.nan]
+    assert_allclose(fit.se, want, rtol=1e-8)
+    assert fit.ok and not fit.se_ok and "concerns x[2]" in str(fit.summary()).replace("theta", "x")
+    assert_allclose(fit.transform(lambda b: jnp.stack([2 * b[1], b[0] + b[2]])).se, [2 * want[1], np.nan], rtol=1e-8)
+    assert_allclose(ap.wald_test(fit, {"theta[1]": 0}).statistic, (fit.params[1] / want[1]) ** 2, rtol=1e-8)
+    assert not ap.wald_test(fit, {"theta[2]": 0}).ok
+
+
+def test_bands_and_bootstraps_leave_out_a_lone_cluster():
+    fit = line(np.ones(N), Z, CLUSTER == 2, cov=ap.Cluster(CLUSTER))
+    band = ap.simultaneous_band(fit)
+    assert_array_equal(np.isnan(band.lower), [False, False, True])
+    assert stats.t.ppf(0.975, 7) < band.critical < stats.t.ppf(1 - 0.025 / 2, 7)
+    boot = ap.bootstrap(fit, reps=40, kind="multiplier")
+    assert_array_equal(np.isnan(boot.confint()[:, 0]), [False, False, True])
+    assert boot.transform(lambda b: b[1]).se_ok and not boot.transform(lambda b: b[0] + b[2]).se_ok
+
+
+def test_a_row_of_full_leverage():
+    x = np.column_stack([np.ones(N), Z, np.arange(N) == 5])
+    rows, leverage = (np.delete(part, 5, 0) for part in influences(x))
+    fit = line(x)
+    assert_allclose(fit.se, np.linalg.norm(rows, axis=0) * [1, 1, np.nan], rtol=1e-8)
+    corrected = np.linalg.norm(rows / (1 - leverage[:, None]), axis=0)
+    assert_allclose(fit.with_cov("hc3").se, corrected * [1, 1, np.nan], rtol=1e-8)
+    # As the mean of a cell of its own, its variance is exactly zero.
+    cells = line(np.arange(N) != 5, Z * (np.arange(N) != 5), np.arange(N) == 5)
+    assert_array_equal(np.isnan(cells.se), [False, False, True])
+
+
+@pytest.mark.parametrize("origin, power", [(1.7e9, 1), (2000.0, 2)])
+def test_predictions_with_timestamps_and_years(origin, power):
+    t = np.arange(N) / 2
+    third = (lambda v: v**2) if power == 2 else (lambda v: Z)
+    x, centred = (np.column_stack([np.ones(N), v, third(v)]) for v in (origin + t, t))
+    fit, rows = line(x), influences(centred)[0]
+    assert_allclose(fit.transform(lambda b: x @ b).se, np.linalg.norm(centred @ rows.T, axis=1), rtol=1e-5)
+    estimate = np.linalg.lstsq(centred, Y)[0]
+    everything = ap.wald_test(fit, {"theta": 0})
+    assert_allclose(everything.statistic, estimate @ np.linalg.solve(rows.T @ rows, estimate), rtol=1e-4)
+
+
+def test_many_values_need_no_square_matrix():
+    grid = np.linspace(0, 1, 10**6)
+    found = ap.Estimate(np.ones(2), cov=np.diag([4.0, 9.0])).transform(lambda b: b[0] + b[1] * grid)
+    assert_allclose(found.se, np.sqrt(4 + 9 * grid**2))
+    for estimate in (found, ap.Estimate(grid, se=1 + grid)):
+        assert estimate.se_ok
+        with pytest.raises(ValueError, match="GB"):
+            _ = estimate.cov
+
+
+def test_a_contrast_without_variance():
+    shares = ap.Estimate(np.array([0.2, 0.8]), cov=0.016 * np.array([[1, -1], [-1, 1.0]]))
+    assert_allclose(shares.transform(lambda p: jnp.stack([p[0] - p[1], p.sum()])).se, [np.sqrt(0.064), np.nan])
+
+
+def test_a_bound_in_a_study():
+    """One mean is on its bound in half of the replicates, which leaves the other its errors in all."""
+    model = ap.Model(lambda t, y: -0.5 * jnp.sum((y - t) ** 2), constraints=[ap.positive, ap.real])
+    study = ap.simulate(
+        lambda key: jax.random.normal(key, (4, 2)),
+        {"mle": lambda y: ap.fit(model, y, np.ones(2))},
+        truth=np.zeros(2),
+        reps=200,
+    )
+    estimates, summary = study.estimates["mle"], study.summary("all")
+    inside = estimates[:, 0] > 0
+    assert summary.se_failed.tolist() == [np.sum(~inside), 0] and 70 < inside.sum() < 130
+    assert_array_equal(study.se_ok["mle"], inside)
+    covered = np.abs(estimates) < stats.norm.ppf(0.975) / 2
+    assert_allclose(summary.coverage, [covered[inside, 0].mean(), covered[:, 1].mean()])
+    assert_allclose(summary[["model_se", "median_se"]], 0.5)
+
+
+def test_criteria_with_sampling_weights():
+    model = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+    w = np.random.default_rng(1).uniform(1, 3, N)
+    n, mean = w.sum() ** 2 / (w @ w), np.average(Y, weights=w)
+    deviance = n * np.average((Y - mean) ** 2, weights=w)
+    effective = np.sum((w * (Y - mean)) ** 2) / (w @ w)
+    for scale in (1.0, 1e5):
+        fit = ap.fit(model, Y, 0.0, weights=ap.Sampling(scale * w))
+        assert_allclose([fit.aic, fit.bic, fit.tic], deviance + np.array([2, np.log(n), 2 * effective]))
