@@ -24,8 +24,8 @@ _ROUNDING = 1e-11
 # At most this many pairs of neighbouring rows are exchanged, each within a stretch of at least `_STRETCH` terms.
 _PAIRS, _STRETCH = 16, 6
 # A moving window of up to this share of the sample looks like a set of rows from some of the pairs.
-_WINDOW = 0.25
-# HAC errors allow this share of the terms to depend on rows on both sides of the middle.
+_WINDOW = 0.3
+# HAC errors allow this share of the terms, or two at each end of a half, to depend on rows on both sides of the middle.
 _NEIGHBOURS = 0.1
 
 _USE_WEIGHTS = (
@@ -106,8 +106,11 @@ def _in_sequence(objective: Objective, theta: Array, neighbours_allowed: bool) -
     whole sample's mean does too, but its later terms depend on the order.
     """
     terms, n = objective.length, len(objective.columns[0])
+    # A start-up may have dropped the first rows' terms.
+    dropped = n - terms if 0 <= n - terms <= n // 4 else 0
     count = int(np.clip(min(terms, n) // _STRETCH, 1, _PAIRS))
-    pairs = np.minimum(((np.arange(count) + 0.45 + 0.2 * irregular(count)) * n / count).astype(int) - 1, n - 2).clip(0)
+    places = dropped + (np.arange(count) + 0.45 + 0.2 * irregular(count)) * (n - dropped) / count
+    pairs = np.clip(places.astype(int) - 1, 0, n - 2)
     exchanged, overwritten, half = np.arange(n), np.arange(n), n // 2
     exchanged[pairs], exchanged[pairs + 1], overwritten[pairs + 1] = pairs + 1, pairs, pairs
     halves = [_rotated(objective, np.arange(half)[::-1]), _rotated(objective, np.arange(half, n))]
@@ -119,13 +122,15 @@ def _in_sequence(objective: Objective, theta: Array, neighbours_allowed: bool) -
     # An exchange changes the two rows' own terms in any case.
     ordered = in_stretches(by_exchange) > 2
     as_set = ~ordered & (in_stretches(by_overwriting & ~by_exchange) > 0) & _differ(objective, pairs, pairs + 1)
+    if terms != n:
+        # A term that sums a group ignores the order of its own rows.
+        as_set &= in_stretches(by_overwriting | by_exchange) > 2
     shared = jnp.sum(as_set) > _WINDOW * jnp.sum(as_set | ordered)
 
-    # The middle row belongs to the terms from `first` to `last`, depending on how many a start-up has dropped.
-    dropped = n - terms if 0 <= n - terms <= n // 4 else 0
+    # The middle row's own term is one of those from `first` to `last`.
     first, last = (half - dropped, half) if dropped or terms == n else (half * terms // n, -(-half * terms // n))
     one_sided = ~jnp.any(by_late[: max(first, 0)]) | ~jnp.any(by_early[last:])
-    local = jnp.sum(by_early & by_late) <= max(1, _NEIGHBOURS * terms if neighbours_allowed else 1)
+    local = jnp.sum(by_early & by_late) <= (max(4, _NEIGHBOURS * terms) if neighbours_allowed else 1)
     return first_status((shared, Coupling.SHARED_ROWS), (~(one_sided | local), Coupling.BOTH_SIDES))
 
 
