@@ -109,10 +109,9 @@ def _plain_wald(
         inflation = jnp.where(definite, jnp.max(diagonal(variance) * diagonal(inverse)), jnp.inf)
         precise &= jnp.any(jnp.isnan(tested.se)) | (inflation < _PRECISE)
     # An error that the estimate lacks has been reported by it. One that only the restriction lacks has not.
-    inherited = jnp.any(jnp.isnan(spread.se))
     status = status_of_derived(code, tested.se)
     reason = first_status(
-        (inherited & (status != Status.OK.value), status),
+        ((code != Status.OK.value) & (status != Status.OK.value), status),
         (~_distinct(slopes, spread), Fault.DEPENDENT),
         _too_few_clusters(df, robust, count),
         (status != Status.OK.value, Fault.SINGULAR),
@@ -146,7 +145,8 @@ def _boundary_wald(fitted: Fitted, restriction: Restriction, alternative: str, p
     # Taking the step that the bound prevented gives a normal estimate again, whatever the covariance.
     gap, most = path.centre - path.end + local.shift, restriction.most_on_bounds
     test = _quadratic_test("Wald test", gap, local.variance, fitted.df, sides, most, reason, alternative)
-    return batching.choose(jnp.any(pinned) | ~plain.ok, test, plain)
+    special = jnp.any(pinned) | (plain.reason == Status.BOUNDARY.value) | (~plain.ok & ~test.ok)
+    return batching.choose(special, test, plain)
 
 
 @staged
