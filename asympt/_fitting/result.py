@@ -314,7 +314,7 @@ class Fit(WaldEstimate):
             if problem.whole_sample and not self._coupling(covariance):
                 notes.append(f"Robust errors assume {assumption(whole, covariance)}.")
         elif reason := self._coupling(_SANDWICH):
-            notes.append(f"There is no sandwich se. {reason.message}")
+            notes.append(reason.message)
         else:
             extra["sandwich se"] = np.where(np.isnan(self.flat_se), np.nan, self.numbers_under(_SANDWICH).flat_se)
             holds = f"assumes {assumption(whole, _SANDWICH)}" if problem.whole_sample else "holds if the model is wrong"

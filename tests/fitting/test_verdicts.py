@@ -26,7 +26,9 @@ def failing(status, match, *args, **kwargs):
     with pytest.warns(ap.FitWarning, match=match):
         fit = ap.fit(*args, **kwargs)
     assert fit.status == status
-    assert not fit.se_ok and np.isnan(fit.cov).all() and np.isnan(fit.confint()).all()
+    missing = np.isnan(fit.flat_se)
+    assert not fit.se_ok and (missing.any() if status == ap.Status.BOUNDARY else missing.all())
+    assert np.isnan(fit.cov[missing]).all() and np.isnan(fit.confint()[missing]).all()
     return fit
 
 
@@ -119,6 +121,7 @@ def test_variance_component_on_the_boundary_leaves_the_rest_exact():
     model = ap.Model(lambda t, y: norm.logpdf(y, t["mu"], jnp.sqrt(4 + t["sd"] ** 2)), constraints={"sd": ap.positive})
     fit = failing(ap.Status.BOUNDARY, r"concerns sd\.", model, [1, 2, 3, 4.5], {"mu": 0, "sd": 1})
     assert_allclose([fit.params["mu"], fit.params["sd"]], [2.625, 0], rtol=1e-9)
+    assert_allclose([fit.se["mu"], fit.se["sd"]], [1, np.nan])
 
 
 def test_no_root():
@@ -182,6 +185,7 @@ def test_simplex():
     assert_allclose(fit.params, [0.2, 0.3, 0.5], rtol=1e-10)
     assert_allclose(fit.se, [0.126491, 0.144914, 0.158114], rtol=1e-5)
     empty = failing(ap.Status.BOUNDARY, "boundary", model, [0, 2, 2, 2], np.full(3, 1 / 3))
+    assert_allclose(empty.se, np.sqrt([3 / 64, np.nan, 3 / 64]))
     assert_allclose(empty.params, [0.25, 0, 0.75], atol=1e-10)
 
 
