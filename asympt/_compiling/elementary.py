@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_EXPONENT_BITS = 0x7FF << 52
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 # From here on, the asymptotic series of the gamma functions are exact to rounding.
 STIRLING_FROM = 10
@@ -49,6 +50,9 @@ def _log_of(x: Array, offset_from_one: Array | None) -> Array:
         z = lax.select(exponent == 0, offset_from_one, z)
     bottom = polynomial(_LOG[1], z)
     top = exponent.astype(jnp.int32).astype(float) * math.log(2) * bottom + z * polynomial(_LOG[0], z)
+    if offset_from_one is not None:
+        # The sum above would lose the sign of a zero.
+        top = lax.select(offset_from_one == 0, offset_from_one, top)
     return jnp.where(x > 0, jnp.where(x < np.inf, top, x), jnp.where(x == 0, -np.inf, np.nan)) / bottom
 
 
@@ -58,14 +62,6 @@ def log(x: Array) -> Array:
 
 def log1p(x: Array) -> Array:
     return _log_of(1 + x, x)
-
-
-def power(x: Array, y: Array) -> Array:
-    """exp(y·log|x|) with the signs and special cases of `pow`; the error grows as |y·log x| roundings."""
-    x, y = jnp.broadcast_arrays(x, y)
-    size = jnp.exp(jnp.where((y == 0) | (jnp.abs(x) == 1), 0.0, y * log(jnp.abs(x))))
-    signed = jnp.where(jnp.floor(y / 2) * 2 == y, size, -size)
-    return jnp.where(x < 0, jnp.where(jnp.floor(y) == y, signed, np.nan), size)
 
 
 def _unless(rare: Array, fast: Callable[[], Array], general: Callable[[], Array]) -> Array:
@@ -162,6 +158,13 @@ def polygamma(order: Array, x: Array) -> Array:
 
 
 def sort(x: Array, dimension: int) -> Array:
+    """`lax.sort`. That keeps in their order the zeros of either sign, and the subnormals that XLA takes for zeros."""
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    odd_zero = (bits & _EXPONENT_BITS == 0) & (bits != 0)
+    return _unless(odd_zero, lambda: _network_sort(x, dimension), lambda: lax.sort(x, dimension))
+
+
+def _network_sort(x: Array, dimension: int) -> Array:
     """A bitonic network that sorts many short rows at once, NaN last."""
     rows = jnp.moveaxis(x, dimension, 0)
     n = rows.shape[0]

@@ -1,17 +1,25 @@
-"""Rewrites a finished jaxpr into one that computes the same numbers faster on a given device."""
+"""Rewrites a finished jaxpr into one that computes the same numbers faster on a given device.
+
+Our stand-ins for JAX's functions can differ from them in the last digit. So they are used only where that digit cannot
+show: on the way into a sum, and on continuous random draws. Whatever else is compared, rounded or returned is
+computed by JAX's own functions.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import mlir
 
-from .._jaxprs.interpreter import bind
+from .._jaxprs.interpreter import bind, rewrite
+from .._jaxprs.last_digits import shown_exactly
 from . import elementary
 from .cache import ByIdentity
+
+J = TypeVar("J", Jaxpr, ClosedJaxpr)
 
 # Below this many elements a substitution costs more in compilation than it saves.
 _WORTH_SUBSTITUTING = 1024
@@ -39,7 +47,6 @@ _STAND_INS = {
     for name, implementation in {
         "log": elementary.log,
         "log1p": elementary.log1p,
-        "pow": elementary.power,
         "tan": elementary.tan,
         "erf": elementary.erf,
         "erf_inv": _flat(elementary.erf_inv),
@@ -70,7 +77,7 @@ _ONE_AT_A_TIME.def_abstract_eval(lambda *_, equation: [v.aval for v in equation.
 mlir.register_lowering(_ONE_AT_A_TIME, mlir.lower_fun(_each_matrix, multiple_results=True))
 
 
-def _for_cpu(eqn: Any) -> Any:
+def _for_cpu(eqn: JaxprEqn, shown: set[Var]) -> JaxprEqn:
     name = eqn.primitive.name
     if name in _FACTORISATIONS:
         shapes = [v.aval.shape for v in eqn.invars]
@@ -93,22 +100,14 @@ def _for_cpu(eqn: Any) -> Any:
         if len(eqn.invars) > 1 or length < 2 or math.prod(shape) < 4 * length:
             return eqn
         return eqn.replace(primitive=_STAND_INS[name], params={"dimension": eqn.params["dimension"]})
-    if any(v.aval.shape not in ((), shape) for v in eqn.invars):
+    if eqn.outvars[0] in shown or any(v.aval.shape not in ((), shape) for v in eqn.invars):
         return eqn
     return eqn.replace(primitive=_STAND_INS[name], params={})
 
 
-def _rewrite(value: Any) -> Any:
-    if isinstance(value, Jaxpr):
-        inner = [eqn.replace(params={key: _rewrite(p) for key, p in eqn.params.items()}) for eqn in value.eqns]
-        return value.replace(eqns=[_for_cpu(eqn) for eqn in inner])
-    if isinstance(value, ClosedJaxpr):
-        return value.replace(jaxpr=_rewrite(value.jaxpr))
-    if type(value) is tuple:
-        return tuple(_rewrite(item) for item in value)
-    return value
-
-
-def for_device(jaxpr: Any, device: Any) -> Any:
+def for_device(jaxpr: J, device: jax.Device) -> J:
     """`jaxpr` with what is slow on `device` replaced. The result can be compiled, but not transformed."""
-    return _rewrite(jaxpr) if device.platform == "cpu" else jaxpr
+    if device.platform != "cpu":
+        return jaxpr
+    shown = shown_exactly(jaxpr)
+    return rewrite(jaxpr, lambda eqn: _for_cpu(eqn, shown))
