@@ -1,12 +1,13 @@
 """Checks the function's numerical integrals at the estimate, against a second rule."""
 
 import dataclasses
-import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._integration.random_effects import has_integral, with_shifted_rule
+from .._compiling.cache import cached
+from .._jaxprs.markers import for_checking, has_second_opinion
 from .._numerics.linalg import diagonal
 from .._solving.objective import Objective
 from .._solving.program import Program
@@ -17,11 +18,11 @@ from .._solving.status import Status, estimate_is_valid
 _MAX_SHIFT = 5e-3
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _shifted_program(program: Program) -> Program | None:
-    if not has_integral(program.trace.jaxpr):
+    if not has_second_opinion(program.trace.jaxpr):
         return None
-    trace = dataclasses.replace(program.trace, jaxpr=with_shifted_rule(program.trace.jaxpr))
+    trace = dataclasses.replace(program.trace, jaxpr=for_checking(program.trace.jaxpr))
     return dataclasses.replace(program, trace=trace, formula=None, derivatives=None)
 
 
@@ -32,8 +33,13 @@ def integration_errors(objective: Objective, theta: Array) -> tuple[Array, Array
         return None
 
     def of_part(part: Objective) -> tuple[Array, Array]:
-        other = dataclasses.replace(part, program=shifted)
-        return other.total(theta) - part.total(theta), other.score(theta) - part.score(theta)
+        def gap(theta: Array) -> Array:
+            return dataclasses.replace(part, program=shifted).total(theta) - part.total(theta)
+
+        if part.program.maximises:
+            return jax.value_and_grad(gap)(theta)  # type: ignore[no-any-return]
+        equations = gap(theta)
+        return equations, equations
 
     return objective.in_chunks(of_part, len(theta))
 

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax import lax
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from .interpreter import AnyJaxpr, equations, rewrite
 
 T = TypeVar("T")
 
@@ -26,3 +29,26 @@ def held_constant(fn: Callable[[], T]) -> T:
 
 def is_held_constant(eqn: JaxprEqn) -> bool:
     return bool(eqn.params.get("name") == "_held_constant")
+
+
+@jax.jit
+def _is_checking(flag: Array) -> Array:
+    return flag
+
+
+def is_checking() -> Array:
+    """False, but True in the trace that `for_checking` gives. It lets a numerical method offer a second opinion."""
+    return _is_checking(np.False_)  # type: ignore[no-any-return]
+
+
+def _asks_if_checking(eqn: JaxprEqn) -> bool:
+    return bool(eqn.params.get("name") == "_is_checking")
+
+
+def has_second_opinion(jaxpr: AnyJaxpr) -> bool:
+    return any(map(_asks_if_checking, equations(jaxpr)))
+
+
+def for_checking(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with `is_checking()` true throughout."""
+    return rewrite(jaxpr, lambda eqn: eqn.replace(primitive=lax.not_p, params={}) if _asks_if_checking(eqn) else eqn)
