@@ -16,6 +16,7 @@ from .._compiling.staging import is_traced, staged
 from .._derivatives.tracing import Trace, trace
 from .._inputs.data import MASK, Column, Table, list_rows
 from .._inputs.grouped import PaddedGroups
+from .._jaxprs.means import with_means_miscounted
 from .._solving.objective import Objective
 from .._solving.program import Program
 from .points import nearby
@@ -76,6 +77,16 @@ def _for_longer_groups(objective: Objective, grouped: set[int]) -> tuple[Trace, 
     return traced, tuple(old if old.shape == new.shape else new for old, new in pairs)
 
 
+def _with_other_means(objective: Objective, mask_column: int) -> Trace:
+    """For a function that is tied to one length: its trace, with its masked means taken as over one more cell."""
+    traced, length = objective.program.trace, objective.columns[mask_column].shape[1]
+    if length == 2:
+        # A sum that is halved, as a normal log-density's is, cannot be told from a mean of two.
+        return traced
+    argument = len(traced.jaxpr.invars) - len(traced.reads) + mask_column
+    return dataclasses.replace(traced, jaxpr=with_means_miscounted(traced.jaxpr, argument, length))
+
+
 def _refilled(column: Array, sizes: Array, longer: bool) -> Array:
     """`column` with each group's padding, and if `longer` one more cell, copied from its last cell, not its first.
 
@@ -98,7 +109,7 @@ def _affected(objective: Objective, theta: Array) -> Array:
     assert found is not None
     (mask_position, grouped), positions = found, [position for position, _ in program.trace.reads]
     longer = _for_longer_groups(objective, grouped)
-    other_trace, captured = longer or (program.trace, objective.captured)
+    other_trace, captured = longer or (_with_other_means(objective, positions.index(mask_position)), objective.captured)
     other = dataclasses.replace(program, trace=other_trace, formula=None, derivatives=None)
 
     def of_part(part: Objective) -> Array:

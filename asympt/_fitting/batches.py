@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -34,6 +34,10 @@ from .estimate import Estimate
 from .first_order import as_optimiser, descend, free_start
 from .inputs import FitInputs, make_objective, read_inputs
 from .result import warned
+from .weights import Frequency, Sampling
+
+# Data sets in any of the forms that `fit` takes, or a function that starts to read them.
+Batches: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
 
 _MAX_PASSES = 25
 # The passes end with a step of less than this many standard errors. It is taken, which leaves about its square.
@@ -127,7 +131,7 @@ class BatchFit(Estimate):
         return self._report(level, [title, *verdict], [f"se: {self.conventions}."])
 
 
-def _tables(batches: Any) -> Iterator[tuple[int, Table]]:
+def _tables(batches: Batches) -> Iterator[tuple[int, Table]]:
     for number, batch in enumerate(batches() if callable(batches) else batches):
         try:
             yield number, as_table(batch)
@@ -139,7 +143,7 @@ def _column_names(table: Table) -> list[str]:
     return [column.name for column in table.columns]
 
 
-def _objectives(inputs: FitInputs, batches: Any, checked_at: Any = None) -> Iterator[tuple[Objective, int]]:
+def _objectives(inputs: FitInputs, batches: Batches, checked_at: Any = None) -> Iterator[tuple[Objective, int]]:
     """Each batch's objective, and its number of rows before padding. `checked_at` is a θ at which to refuse faults."""
     program, found = inputs.task.objective.program, False
     for number, table in _tables(batches):
@@ -230,23 +234,38 @@ def _newton_passes(task: Task, read: Callable[[], Iterable[Any]], u: Any) -> tup
 
 def fit_batches(
     problem: Problem,
-    batches: Any,
+    batches: Batches,
     init: Any,
     *,
-    cov: Any = None,
-    weights: Any = None,
+    cov: str | None = None,
+    weights: Frequency | Sampling | None = None,
     fixed: Mapping[str, Any] | None = None,
     solver: Any = None,
     sample: int = 50_000,
 ) -> BatchFit:
     """The estimate and errors of `fit` on all of the batches, with one batch in memory at a time.
 
-    `batches` can be iterated again and again, or is a function that starts a new iteration. The first pass
-    gives a preliminary estimate: a fit to `sample` random rows, or with an optax `solver` one update for each
-    batch. Each later pass sums the exact score, bread and meat and takes a Newton step, until the step is
-    negligible. From a good preliminary the first such step is already efficient (Le Cam, 1956).
+    The first pass gives a preliminary estimate. Each later pass sums the exact score, bread and meat and takes a
+    Newton step, until the step is negligible. From a good preliminary the first such step is already efficient
+    (Le Cam, 1956). Every batch is checked as the data of `fit` are.
 
-    `cov` is `"observed"`, `"sandwich"` or `"hc1"`, and `weights` must name a column.
+    Args:
+        problem: A smooth `Model`, `Criterion`, `LeastSquares` or `Equations`.
+        batches: Data sets that can be iterated again and again, or a function that starts a new iteration.
+        init: The start, or a function that gives it from the first batch.
+        cov: `"observed"`, `"sandwich"` or `"hc1"`. The default is the problem's own.
+        weights: A `Frequency` or a `Sampling` that names a column.
+        fixed: Parameters to hold, by name, with their values.
+        solver: An optax optimiser. The preliminary estimate is then one update of it for each batch.
+        sample: How many random rows the preliminary estimate is fitted to, if there is no `solver`.
+
+    Returns:
+        An `Estimate` that also has `n`, `loglik` and `passes`. It keeps no data, so it cannot be used in tests.
+
+    Example:
+        >>> fit = ap.fit_batches(ap.LeastSquares(lambda mu, y: y - mu), [[1.0, 2.0], [3.0, 6.0]], 0.0)
+        >>> fit.n, round(float(fit.params), 6)
+        (4, 3.0)
     """
     if not is_eager():
         raise TypeError("`fit_batches` reads its data in Python, so it cannot run under jit or in a study. Use ap.fit.")

@@ -249,10 +249,19 @@ def _side_by_side(name: str, parts: Sequence[Column]) -> Column:
 class Data:
     """A frame, or a dict of columns, with some columns gathered into vectors.
 
-    In `Data(frame, x=["age", "dose"])` a row has all of the frame's columns and also `row["x"]`, a vector
-    of length 2. The number 1 in a list stands for a column of ones, named `const`, and a single name in
-    place of a list gives a column a second name. A coefficient vector that multiplies a gathered vector
-    shows its columns' names in the summary.
+    A row has all of the frame's columns, and also each vector. A coefficient vector that multiplies a gathered
+    vector shows its columns' names in the summary.
+
+    Args:
+        frame: A pandas, polars or Arrow frame, or a dict of columns.
+        **vectors: For each new name, the list of columns to gather. The number 1 stands for a column of ones, named
+            `const`. A single name in place of a list gives that column a second name.
+
+    Example:
+        >>> data = ap.Data({"age": [20, 30, 40], "score": [1.0, 3.0, 2.0]}, x=[1, "age"], y="score")
+        >>> line = ap.LeastSquares(lambda theta, row: row["y"] - row["x"] @ theta["beta"])
+        >>> ap.fit(line, data, {"beta": np.zeros(2)}).labels
+        ('beta[const]', 'beta[age]')
     """
 
     def __init__(self, frame: Any, **vectors: Sequence[Any] | str) -> None:

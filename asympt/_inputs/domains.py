@@ -1,6 +1,7 @@
 """Sets that serve as constraints on parameters and as supports of distributions."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,11 @@ from jax.typing import ArrayLike
 
 from .._compiling.record import Record
 from .._compiling.staging import is_traced
+
+# A start that is typed in with six decimals still counts as summing to one.
+_SUM_TOLERANCE = 1e-6
+# A matrix that was computed, as by an inverse, is symmetric only up to its rounding.
+_SYMMETRY_TOLERANCE = 1e-8
 
 
 class Domain(Record):
@@ -86,7 +92,7 @@ class Simplex(Shaped):
     def to_box(self, value: Array) -> Array:
         left = jnp.flip(jnp.cumsum(jnp.flip(value, -1), -1), -1)[..., :-1]
         u = jnp.where(left == 0, 0.5, value[..., :-1] / jnp.where(left == 0, 1.0, left))
-        valid = (jnp.abs(left[..., :1] - 1) < 1e-6) & jnp.all(value >= 0, -1, keepdims=True)
+        valid = (jnp.abs(left[..., :1] - 1) < _SUM_TOLERANCE) & jnp.all(value >= 0, -1, keepdims=True)
         return jnp.where(valid, u, np.nan).ravel()
 
 
@@ -124,30 +130,60 @@ class PositiveDefinite(Shaped):
         root = jnp.linalg.cholesky(value)
         diagonal = jnp.diag(root)
         packed = jnp.tril(root / diagonal[None, :], -1) + jnp.diag(diagonal**2)
-        symmetric = jnp.all(jnp.abs(value - value.T) <= 1e-8 * jnp.outer(diagonal, diagonal))
+        symmetric = jnp.all(jnp.abs(value - value.T) <= _SYMMETRY_TOLERANCE * jnp.outer(diagonal, diagonal))
         return jnp.where(symmetric, packed[np.tril_indices(len(value))], np.nan)
 
 
 def interval(lo: ArrayLike, hi: ArrayLike) -> Interval:
-    """The numbers from `lo` to `hi`. Either may be infinite, and as a constraint an array of bounds."""
+    """The numbers from `lo` to `hi`, with both ends.
+
+    Args:
+        lo: The lower end. It may be −∞, and in a constraint an array with a bound for each element.
+        hi: The upper end, likewise.
+
+    Returns:
+        A domain, for a problem's `constraints` or a model's `support`.
+
+    Example:
+        >>> ap.interval(0, 1)
+        interval(0, 1)
+    """
     if not is_traced((lo, hi)) and not np.all(np.asarray(lo) < np.asarray(hi)):
         raise ValueError(f"An interval needs lo < hi, but lo = {lo} and hi = {hi}.")
     return Interval(lo, hi)
 
 
-def finite(values: Any) -> Finite:
-    """A support that consists of the given numbers."""
+def finite(values: ArrayLike | Iterable[float]) -> Finite:
+    """A support that consists of the given numbers.
+
+    Args:
+        values: Distinct, finite numbers.
+
+    Returns:
+        A domain for a model's `support`. Joined to an interval with `|`, it gives that interval point masses.
+
+    Example:
+        >>> ap.finite(range(3)).values.tolist()
+        [0.0, 1.0, 2.0]
+        >>> hurdle = ap.positive | ap.finite([0])
+    """
     if is_traced(values):
         return Finite(jnp.asarray(values, float))
-    points = np.asarray(values if hasattr(values, "shape") else list(values), float)
+    points = np.asarray(values if hasattr(values, "shape") else list(values), float)  # type: ignore[arg-type]
     if points.ndim != 1 or not points.size or len(np.unique(points)) < points.size or not np.isfinite(points).all():
         raise ValueError(f"A finite support needs a list of distinct, finite numbers, not {values}.")
     return Finite(points)
 
 
 real = Interval(-math.inf, math.inf)
+"""All real numbers, which is the domain of a parameter that has no constraint."""
 positive = Interval(0.0, math.inf)
+"""The numbers from 0 on, as in `constraints={"sigma": ap.positive}`."""
 counts = Counts()
+"""The support 0, 1, 2, …"""
 simplex = Simplex()
+"""The constraint that an array is not negative and sums to one along its last axis."""
 ordered = Ordered()
+"""The constraint that an array does not decrease along its last axis."""
 positive_definite = PositiveDefinite()
+"""The constraint that a square matrix is symmetric and positive definite."""

@@ -72,12 +72,25 @@ def _refuse_growth(rows: int, groups: int, largest: int) -> None:
 class Grouped(Data):
     """A frame, dict of columns or `Data`, with each group of rows made into one row.
 
-    `by` is a column name, or a label for every row. In a row, each column has a new first axis as long as the
-    largest group, in the data's order, and `row["mask"]` is true for the group's own entries. The rest repeat
-    its first, so they are finite, and the function must leave them out. `labels` has each row's id.
+    In a row, each column has a new first axis as long as the largest group, in the data's order, and `row["mask"]`
+    is true for the group's own entries. The rest repeat its first, so they are finite. The function must leave them
+    out, and a fit refuses one that does not.
 
-    If the ids are traced, `shape` must give the number of groups and a size that none exceeds. A fit to ids
-    that break this has the status INVALID_DATA.
+    Args:
+        data: A frame, a dict of columns or a `Data`.
+        by: The name of the column of group ids, or an id for every row.
+        shape: The number of groups, and a size that none exceeds. Traced ids need it, and a fit to ids that break
+            it has the status INVALID_DATA.
+
+    Attributes:
+        labels: The id of each group, in the order of the new rows.
+
+    Example:
+        >>> panel = ap.Grouped({"id": [1, 1, 2, 3], "y": [1.0, 2.0, 3.0, 6.0]}, by="id")
+        >>> pooled = ap.Criterion(lambda mu, row: -jnp.sum(jnp.where(row["mask"], (row["y"] - mu) ** 2, 0)))
+        >>> fit = ap.fit(pooled, panel, 0.0)
+        >>> fit.n, round(float(fit.params), 6)
+        (3, 3.0)
     """
 
     def __init__(self, data: Any, by: Any, *, shape: tuple[int, int] | None = None) -> None:

@@ -130,12 +130,26 @@ def _evaluated(formula: str, table: Table, intercept: bool, context: Mapping[str
 def design(formula: str, frame: Any, *, intercept: bool = True, context: Mapping[str, Any] | None = None) -> Data:
     """`frame` with the formula's response as the column `y`, and its design matrix as the vector `x`.
 
-    In `"y ~ x | z"` the second part becomes the vector `z`, for instruments. The frame's other columns stay,
-    for weights, clusters and offsets. A missing value is an error: no row is dropped. Without `intercept`,
-    categories are coded as if there were one, and its column is left out. `context` holds any further names,
-    such as your own functions, that the formula uses.
+    A missing value is an error: no row is dropped. So is text that looks like numbers, unless the formula says
+    `C(name)`, and so are two spellings of one label. A categorical column is taken as declared.
 
     **A formula is evaluated as Python code.** Never take one from a source that you do not trust.
+
+    Args:
+        formula: As in `"y ~ age + C(region)"`. In `"y ~ x | z"` the second part becomes the vector `z`, for
+            instruments.
+        frame: A data frame or a dict of columns.
+        intercept: If false, categories are coded as if there were an intercept, and its column is left out.
+        context: Any further names that the formula uses, such as your own functions.
+
+    Returns:
+        A `Data` that also keeps the frame's other columns, for weights, clusters and offsets.
+
+    Example:
+        >>> data = ap.models.design("score ~ arm", {"score": [1.0, 2.0, 4.0, 6.0], "arm": ["a", "a", "b", "b"]})
+        >>> line = ap.LeastSquares(lambda beta, row: row["y"] - row["x"] @ beta)
+        >>> np.round(ap.fit(line, data, np.zeros(2)).params, 6).tolist()
+        [1.5, 3.5]
     """
     table = as_table(frame)
     made = _evaluated(formula, table, intercept, context)
@@ -157,7 +171,22 @@ def fit_formula(
 ) -> Fit:
     """Fits a ready `model`, with its default column names and its own start, to `design(formula, frame)`.
 
-    `options` go to `fit`. **A formula is evaluated as Python code.**
+    **A formula is evaluated as Python code.** Never take one from a source that you do not trust.
+
+    Args:
+        model: A ready model, such as `ap.models.logistic()`.
+        formula: As for `design`.
+        frame: A data frame or a dict of columns.
+        context: Any further names that the formula uses, such as your own functions.
+        **options: Arguments of `fit`, such as `cov`, `weights` or another `init`.
+
+    Returns:
+        The `Fit`, with its coefficients named after the design's columns.
+
+    Example:
+        >>> frame = {"score": [1.0, 2.0, 4.0, 6.0], "arm": ["a", "a", "b", "b"]}
+        >>> ap.models.fit_formula(ap.models.linear(), "score ~ arm", frame).labels
+        ('beta[Intercept]', 'beta[arm[T.b]]', 'sigma')
     """
     if getattr(model, "start", None) is None:
         raise TypeError(

@@ -22,8 +22,9 @@ def squares(mu, row):
     ("problem", "where"),
     [
         (ap.Criterion(lambda mu, row: jnp.mean(squares(mu, row))), "groups 0, 2 and 4"),
-        # A parameter for each position ties the function to one length, and it is harmless at the start.
+        # A number for each position ties the function to one length, and the fault is hidden at the start.
         (ap.Criterion(lambda mu, r: squares(mu, r).sum() + mu * r["y"] @ jnp.arange(3.0)), "groups 0, 2 and 4"),
+        (ap.Criterion(lambda mu, row: jnp.mean(squares(mu * jnp.arange(3.0), row))), "groups 0, 2 and 4"),
         (ap.Joint(lambda mu, d, weights: weights * squares(mu, d).sum(1) / d["y"].shape[1]), "terms 0, 1, 2"),
     ],
 )
