@@ -266,8 +266,3 @@ def refuse_strays(jaxpr: AnyJaxpr, args: Sequence[Any], what: str) -> None:
     stray = _find_stray(jaxpr, list(args))
     if stray.length and np.any(_changed_by_strays(jaxpr, list(args))):
         raise ValueError(stray.explained(what))
-
-
-def with_strays_shifted(jaxpr: AnyJaxpr, args: Sequence[Any], shift: float) -> tuple[list[Any], Array]:
-    results, stray = _evaluate(jaxpr, args[len(getattr(jaxpr, "consts", ())) :], (), jnp.asarray(shift))
-    return results, stray.length

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from .indices import is_indexing, names_its_mode
 from .interpreter import AnyJaxpr, interpret, opened
 from .rules import RULE_DEPTH, RULE_PARAMS, RULE_STEPS, has_fixed_rule, rule_source, traced_derivative, traced_rule
 
@@ -169,6 +170,9 @@ class _Hasher:
             for key, value in sorted(eqn.params.items())
             if key not in functions
         )
+        if self._describe is None and is_indexing(eqn) and names_its_mode(eqn):
+            # It computes the same as without a mode, but an index past the end is then no mistake.
+            text += "with a mode"
         # Two libraries may give their operations one name.
         identity = "" if self._describe else self._unknown(eqn.primitive)
         return text + identity + (self._rule(eqn) if functions else "")

@@ -22,10 +22,16 @@ REARRANGEMENTS = frozenset({"convert_element_type", "broadcast_in_dim", "reshape
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _MODES = ("clip", "fill", "drop")
-# Functions of JAX that let an index of their own making run out of range on purpose.
-_STRAY_BY_DESIGN = (
+# Functions of JAX, by the start of their names, that make their own indices. Some let them stray on purpose.
+_OWN_INDICES = (
     *("nonzero", "flatnonzero", "argwhere", "where", "compress", "extract", "place", "repeat", "delete", "insert"),
     *("histogram", "unique", "setdiff1d", "setxor1d", "intersect1d", "union1d", "mask_indices", "tri"),
+    *("diag", "default_diag", "interp", "quantile", "roll", "searchsorted"),
+)
+# So do these solvers. The user's function inside them is still checked.
+_SOLVERS = tuple(
+    os.sep + os.path.normpath(path)
+    for path in ("jax/experimental/ode.py", "diffrax/_", "equinox/internal", "lineax/_", "optimistix/_")
 )
 
 
@@ -33,7 +39,8 @@ def is_indexing(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name not in READS | _SLICES and not name.startswith("scatter"):
         return False
-    return not _call_site(eqn).function.startswith(_STRAY_BY_DESIGN)
+    site = _call_site(eqn)
+    return not site.in_solver and not site.function.startswith(_OWN_INDICES)
 
 
 def index_positions(eqn: JaxprEqn) -> range:
@@ -121,26 +128,32 @@ def is_negative_test(eqn: JaxprEqn) -> bool:
 def is_wrapping_choice(eqn: JaxprEqn) -> bool:
     """Whether this can be JAX's choice between `i` and `i + n`. A user's own `jnp.where` cannot."""
     if eqn.params.get("name") == "_where":
-        return _call_site(eqn).function in ("take", "_take")
+        return _call_site(eqn).function == "take"
     return eqn.primitive.name == "select_n"
 
 
 class _Site(NamedTuple):
-    """The function of JAX that was called from outside it, and the place of that call."""
+    """The function of `jax.numpy` that made an equation, and the place outside JAX from which it was called."""
 
     function: str
-    code: CodeType | None
-    offset: int
+    in_solver: bool = False
+    code: CodeType | None = None
+    offset: int = 0
 
 
 def _call_site(eqn: JaxprEqn) -> _Site:
-    traceback, function = eqn.source_info.traceback, ""
+    traceback, function, left_jit = eqn.source_info.traceback, "", False
     for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if not code.co_filename.startswith(_JAX_FOLDER):
-            return _Site(function, code, offset)
-        if f"{os.sep}numpy{os.sep}" in code.co_filename.removeprefix(_JAX_FOLDER):
-            function = code.co_name
-    return _Site(function, None, 0)
+        path = code.co_filename
+        if any(solver in path for solver in _SOLVERS):
+            return _Site(function, True)
+        if not path.startswith(_JAX_FOLDER):
+            return _Site(function, False, code, offset)
+        # The trace of a `jit` function is reused, so whoever called it first says nothing about later calls.
+        left_jit |= code.co_name in ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+        if not left_jit and f"{os.sep}numpy{os.sep}" in path.removeprefix(_JAX_FOLDER):
+            function = code.co_name.lstrip("_")
+    return _Site(function)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import asympt as ap
-from asympt._derivatives.indexing import changed_by_strays, find_stray
+from asympt._derivatives.indexing import changed_by_strays, find_stray, has_indexing
 
 TABLE = np.array([0.5, 1.5, 4.0])
 
@@ -98,6 +99,19 @@ ROWS = {"y": np.array([1.0, 2.0, 4.0, 7.0]), "g": np.array([0, 1, 1, 0])}
 def test_a_start_of_zeros_does_not_hide_a_stray_index():
     with pytest.raises(ValueError, match="negative index -1 in an array of 2 numbers, in rows 0 and 3"):
         ap.fit(SLOPES, ROWS | {"g": ROWS["g"] - 1}, np.zeros(3))
+
+
+def test_a_mode_is_not_remembered_for_the_same_function_without_it():
+    rows = ROWS | {"g": np.array([0, 1, 2, 0])}
+    clipped = ap.LeastSquares(lambda t, row: row["y"] - t.at[row["g"]].get(mode="clip"))
+    assert_allclose(ap.fit(clipped, rows, np.zeros(2)).params, [4, 3])
+    with pytest.raises(ValueError, match="past the end of an array of 2 numbers, in row 2"):
+        ap.fit(ap.LeastSquares(lambda t, row: row["y"] - t[row["g"]]), rows, np.zeros(2))
+
+
+def test_the_indices_that_a_solver_makes_need_no_check():
+    assert not has_indexing(jax.make_jaxpr(lambda k: odeint(lambda y, t: -k * y, 1.0, TABLE) @ jnp.diag(TABLE))(1.0))
+    assert verdicts(lambda t, g: odeint(lambda y, _: -t[g] * y, 1.0, TABLE), [2, 3]) == [False, True]
 
 
 def test_an_index_that_strays_only_at_the_estimate():
