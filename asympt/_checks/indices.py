@@ -66,7 +66,8 @@ def has_stray_index(objective: Objective, thetas: Array) -> Array | bool:
 
 def refuse_stray_indices(objective: Objective, theta: Any, n: int) -> None:
     """Raises, naming rows among the first `n`, if a stray index affects the result at a concrete `theta`."""
-    program, thetas = objective.program, np.asarray(theta)[None]
+    program = objective.program
+    thetas: Any = np.asarray(theta)[None]
     if not has_indexing(program.trace.jaxpr):
         return
     found, strays = jax.tree.map(np.asarray, _strays(objective, thetas))

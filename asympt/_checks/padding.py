@@ -14,8 +14,8 @@ from jax import Array
 
 from .._compiling.staging import is_traced, staged
 from .._derivatives.tracing import Trace, trace
-from .._inputs.data import MASK, Column, Table, list_rows
-from .._inputs.grouped import PaddedGroups
+from .._inputs.data import MASK, Column, PaddedGroups, Table, list_rows
+from .._jaxprs.digest import array_digest, lasting_digest
 from .._jaxprs.means import with_means_miscounted
 from .._solving.objective import Objective
 from .._solving.program import Program
@@ -52,6 +52,10 @@ def require_mask_read(program: Program, table: Table) -> None:
         )
 
 
+def _identity(traced: Trace) -> list[str]:
+    return [lasting_digest(traced.jaxpr, lambda value: type(value).__name__), *map(array_digest, traced.constants)]
+
+
 def _for_longer_groups(objective: Objective, grouped: set[int]) -> tuple[Trace, tuple[Any, ...]] | None:
     """The function traced for groups of one more cell, and what it captures, unless it is tied to their length."""
     program = objective.program
@@ -63,9 +67,15 @@ def _for_longer_groups(objective: Objective, grouped: set[int]) -> tuple[Trace, 
 
     table = Table(blank.treedef, tuple(longer(c) if i in grouped else c for i, c in enumerate(blank.columns)))
     try:
-        traced, captured = trace(source.function, program.layout, table, program.role, whole=program.whole_sample)
+        (now, _), (traced, captured) = (
+            trace(source.function, program.layout, each, program.role, whole=program.whole_sample)
+            for each in (blank, table)
+        )
     except Exception:
         # The function may refuse the new length in any way, as it does if it has a parameter for each position.
+        return None
+    if now is not program.trace and _identity(now) != _identity(program.trace):
+        # The function has changed since the fit was made.
         return None
     same_terms = traced.shape == program.trace.shape or program.form == "residual"
     if not same_terms or traced.reads != program.trace.reads or len(captured) != len(objective.captured):
@@ -146,7 +156,7 @@ def has_padding_in_result(objective: Objective, u: Array) -> Array | bool:
 
 
 @staged
-def _affected_near(objective: Objective, theta: Array) -> Array:
+def _affected_near(objective: Objective, theta: Any) -> Array:
     chart = objective.program.chart
     return _affected(objective, nearby(chart, chart.coordinates(theta)))
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, Var
 from jax.interpreters import mlir
 
 from .._jaxprs.interpreter import bind, rewrite
@@ -71,18 +71,20 @@ def _each_matrix(*stacks: jax.Array, equation: ByIdentity[Any]) -> list[jax.Arra
 _FACTORISATIONS = frozenset(
     {"cholesky", "triangular_solve", "lu", "qr", "geqrf", "geqp3", "householder_product", "eigh", "eig", "svd"}
 )
+# Below this many operations in all, it keeps the batch on the calling thread.
+_SHARED_OUT_FROM = 2**14
 _ONE_AT_A_TIME = Primitive("asympt_one_at_a_time")
 _ONE_AT_A_TIME.multiple_results = True
 _ONE_AT_A_TIME.def_abstract_eval(lambda *_, equation: [v.aval for v in equation.value.outvars])
 mlir.register_lowering(_ONE_AT_A_TIME, mlir.lower_fun(_each_matrix, multiple_results=True))
 
 
-def _for_cpu(eqn: JaxprEqn, shown: set[Var]) -> JaxprEqn:
+def _for_cpu(eqn: Any, shown: set[Var]) -> Any:
     name = eqn.primitive.name
     if name in _FACTORISATIONS:
         shapes = [v.aval.shape for v in eqn.invars]
         count, order = math.prod(shapes[0][:-2]), max(*shapes[0][-2:], *shapes[-1][-1:])
-        if count > 1 and count * order**3 > 2**14:
+        if count > 1 and count * order**3 > _SHARED_OUT_FROM:
             return eqn.replace(primitive=_ONE_AT_A_TIME, params={"equation": ByIdentity(eqn)})
     if name not in _STAND_INS:
         return eqn

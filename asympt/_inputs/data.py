@@ -202,6 +202,23 @@ class Column:
         return np.dtype({"i": np.int64, "u": np.int64, "b": np.bool_}.get(kind, np.float64))
 
 
+class MaskOfPadding(Column):
+    """The mask of groups that differ in size."""
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class PaddedGroups(dict[Any, Any]):
+    """The columns of groups that differ in size. The type is how a function's checks know that there is padding."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        keys = tuple(sorted(self, key=str))
+        return [(jax.tree_util.DictKey(key), self[key]) for key in keys], keys
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], values: Iterable[Any]) -> "PaddedGroups":
+        return cls(zip(keys, values, strict=True))
+
+
 def _frame_columns(frame: Any) -> dict[Any, Any]:
     import narwhals as nw
 
@@ -384,6 +401,8 @@ def as_table(data: Any) -> Table:
             "A list of arrays of one shape could be rows or columns. Use np.stack(data) for rows, and a tuple "
             "or dict for columns."
         )
+    if isinstance(data, dict) and isinstance(data.get(MASK), MaskOfPadding):
+        data = PaddedGroups(data)
     if type(data) is dict and len({isinstance(key, str) for key in data}) > 1:
         # JAX sorts the keys of a plain dict, and names cannot be sorted among numbers.
         data = OrderedDict(data)

@@ -1,15 +1,13 @@
 """Panels: each group of rows as one masked row."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._compiling.staging import is_traced
-from .data import MASK, Column, Data, as_table
+from .data import MASK, Column, Data, MaskOfPadding, as_table
 from .labels import label_codes
 
 # Padding may multiply the rows by this much, or bring them to `_ALWAYS_ALLOWED`.
@@ -44,19 +42,6 @@ class _GroupedColumn(Column):
     @property
     def exact_dtype(self) -> np.dtype:
         return np.dtype(self.flat.exact_dtype)
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class PaddedGroups(dict[Any, Any]):
-    """The columns of groups that differ in size. The type is how a function's checks know that there is padding."""
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        keys = tuple(sorted(self, key=str))
-        return [(jax.tree_util.DictKey(key), self[key]) for key in keys], keys
-
-    @classmethod
-    def tree_unflatten(cls, keys: tuple[Any, ...], values: Iterable[Any]) -> "PaddedGroups":
-        return cls(zip(keys, values, strict=True))
 
 
 def _refuse_growth(rows: int, groups: int, largest: int) -> None:
@@ -131,6 +116,5 @@ class Grouped(Data):
             key: _GroupedColumn(c.name, None, (*shape, *c.shape[1:]), c.parts, c, index, valid)
             for key, c in table.tree.items()
         }
-        self.columns[MASK] = Column(MASK, mask, tuple(shape))
-        if shape[0] * shape[1] != table.n:
-            self.columns = PaddedGroups(self.columns)
+        kind = Column if shape[0] * shape[1] == table.n else MaskOfPadding
+        self.columns[MASK] = kind(MASK, mask, tuple(shape))

@@ -60,7 +60,7 @@ class _Climbs(NamedTuple):
     log_width: Array
     log_mass: Array
     heights: Array
-    count: Array
+    climbed: Array
 
 
 def _peak(h: Callable[[Array], Array], origin: Array) -> tuple[Array, Array, Array]:
@@ -123,11 +123,11 @@ def _missed_peak(h: Callable[[Array], Array], mode: Array, root: Array, nodes: i
         wide = log_width > jnp.sum(jnp.log(jnp.diag(root))) + np.log(_WIDTH_SEEN * spacing)
         heavier = ~(among & wide) & (value + log_width > state.log_mass)
         best = batching.choose(heavier, (z, log_width, value + log_width), (state.z, state.log_width, state.log_mass))
-        return _Climbs(*best, jnp.where(jnp.arange(len(grid)) == highest, -np.inf, state.heights), state.count + 1)
+        return _Climbs(*best, jnp.where(jnp.arange(len(grid)) == highest, -np.inf, state.heights), state.climbed + 1)
 
     nothing = jnp.array(-np.inf, float)
     start = _Climbs(mode, nothing, nothing, heights, jnp.array(0))
-    end = lax.while_loop(lambda state: (state.count < _MAX_CLIMBS) & (jnp.max(state.heights) > -np.inf), climb, start)
+    end = lax.while_loop(lambda state: (state.climbed < _MAX_CLIMBS) & (jnp.max(state.heights) > -np.inf), climb, start)
     return end.z, end.log_width
 
 

@@ -5,13 +5,14 @@ import functools
 import os
 from collections.abc import Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from .interpreter import bind
 
@@ -33,6 +34,10 @@ _SOLVERS = tuple(
     os.sep + os.path.normpath(path)
     for path in ("jax/experimental/ode.py", "diffrax/_", "equinox/internal", "lineax/_", "optimistix/_")
 )
+
+
+def type_of(var: Var | Literal) -> ShapedArray:
+    return cast(ShapedArray, var.aval)
 
 
 def is_indexing(eqn: JaxprEqn) -> bool:
@@ -93,6 +98,13 @@ def spread_over_result(eqn: JaxprEqn, flags: Array) -> Array:
     return lax.broadcast_in_dim(flags, shape, [axis for axis in range(len(shape)) if axis not in offsets])
 
 
+def _silent_fill(dtype: np.dtype) -> int | None:
+    """What JAX fills in by default for a type that has no NaN."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(np.iinfo(dtype).min or np.iinfo(dtype).max)
+    return True if dtype == np.bool_ else None
+
+
 def handles_overrun(eqn: JaxprEqn) -> bool:
     """Whether an index past the end does what the user asked for, or shows itself as NaN."""
     name, mode = eqn.primitive.name, eqn.params.get("mode")
@@ -102,11 +114,7 @@ def handles_overrun(eqn: JaxprEqn) -> bool:
         if numbers.collapsed_slice_dims if name == "gather" else numbers.inserted_window_dims:
             return True
     if mode == lax.GatherScatterMode.FILL_OR_DROP and name == "gather":
-        dtype = eqn.outvars[0].aval.dtype
-        if jnp.issubdtype(dtype, jnp.integer):
-            default = np.iinfo(dtype).min or np.iinfo(dtype).max
-        else:
-            default = True if dtype == np.bool_ else None
+        default = _silent_fill(type_of(eqn.outvars[0]).dtype)
         if default is None or eqn.params["fill_value"] != default:
             return True
     return names_its_mode(eqn)
@@ -122,7 +130,7 @@ def is_negative_test(eqn: JaxprEqn) -> bool:
     """Whether this is the `i < 0` with which JAX begins to wrap a negative index round."""
     if eqn.primitive.name != "lt" or not isinstance(zero := eqn.invars[1], Literal):
         return False
-    return bool(jnp.issubdtype(zero.aval.dtype, jnp.signedinteger) and np.all(zero.val == 0))
+    return bool(jnp.issubdtype(type_of(zero).dtype, jnp.signedinteger) and np.all(zero.val == 0))
 
 
 def is_wrapping_choice(eqn: JaxprEqn) -> bool:
@@ -143,7 +151,8 @@ class _Site(NamedTuple):
 
 def _call_site(eqn: JaxprEqn) -> _Site:
     traceback, function, left_jit = eqn.source_info.traceback, "", False
-    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+    codes, offsets = traceback.raw_frames() if traceback else ([], [])
+    for code, offset in zip(codes, offsets, strict=True):
         path = code.co_filename
         if any(solver in path for solver in _SOLVERS):
             return _Site(function, True)

@@ -7,6 +7,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 from .calls import plain_call
+from .indices import type_of
 from .interpreter import AnyJaxpr, interpret, opened
 
 # These turn an error of rounding into no more than an error of rounding. Any other operation may be a jump.
@@ -39,7 +40,7 @@ def _origins(jaxpr: AnyJaxpr, args: Sequence[_Origin], draws: set[Var]) -> list[
             return _origins(body, operands, set())
         if name == "random_bits" or (_Origin.BITS in operands and name in _TO_UNIFORM):
             origin = _Origin.BITS
-        elif _Origin.BITS in operands and name == "max" and eqn.outvars[0].aval.dtype == np.float64:
+        elif _Origin.BITS in operands and name == "max" and type_of(eqn.outvars[0]).dtype == np.float64:
             origin = _Origin.DRAW
         elif _Origin.DRAW in operands and name in _ONE_TO_ONE:
             # A draw times a 0 of the data is round again.
@@ -55,7 +56,7 @@ def _hides_digits(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name == "reduce_sum":
         # The last digit of a sum depends on the order of its terms, and so on their number, in any case.
-        return bool(eqn.outvars[0].aval.size < eqn.invars[0].aval.size)
+        return bool(type_of(eqn.outvars[0]).size < type_of(eqn.invars[0]).size)
     if name in ("eq", "ne", "lt", "gt", "le", "ge"):
         # These ask only whether a value is NaN or infinite.
         infinite = any(isinstance(var, Literal) and np.all(np.isinf(var.val)) for var in eqn.invars)

@@ -7,6 +7,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from .calls import plain_call
+from .indices import type_of
 from .interpreter import AnyJaxpr, interpret, rewrite
 
 
@@ -28,7 +29,7 @@ def with_means_miscounted(jaxpr: Jaxpr, marked: int, length: int) -> Jaxpr:
         if (body := plain_call(eqn)) is not None:
             return walk(body, args)
         if name == "reduce_sum":
-            return [_Facts(is_marked, eqn.invars[0].aval.size // max(eqn.outvars[0].aval.size, 1))]
+            return [_Facts(is_marked, type_of(eqn.invars[0]).size // max(type_of(eqn.outvars[0]).size, 1))]
         if name in ("broadcast_in_dim", "reshape", "convert_element_type"):
             return args[:1]
         if name == "div" and args[0] == (True, length) and np.all(getattr(eqn.invars[1], "val", 0) == length):
@@ -39,7 +40,7 @@ def with_means_miscounted(jaxpr: Jaxpr, marked: int, length: int) -> Jaxpr:
         if not means.intersection(eqn.outvars):
             return eqn
         total, count = eqn.invars
-        return eqn.replace(invars=[total, Literal(np.asarray(length + 1, count.aval.dtype), count.aval)])
+        return eqn.replace(invars=[total, Literal(np.asarray(length + 1, type_of(count).dtype), count.aval)])
 
     walk(jaxpr, [_Facts(position == marked) for position in range(len(jaxpr.invars))])
     return rewrite(jaxpr, miscounted)
