@@ -1,10 +1,15 @@
 """Names coefficients after the columns that they multiply."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
+
+from jax.extend.core import JaxprEqn
 
 from .._derivatives.graph import ROW
 from .._inputs.data import Column, Table
+from .._jaxprs.calls import plain_call
+from .._jaxprs.indices import type_of
+from .._jaxprs.interpreter import interpret
 from .._solving.program import Program
 
 
@@ -17,21 +22,32 @@ def _from_predictors(program: Program, table: Table) -> Iterator[tuple[int, str]
                     yield position, parts[node.detail[2] % len(parts)].name
 
 
-def _from_products(program: Program, table: Table) -> Iterator[tuple[int, str]]:
+# What a value of the trace is: a stretch of θ, the parts of a gathered column, or neither.
+_Known: TypeAlias = range | tuple[Column, ...] | None
+
+
+def _from_products(program: Program, table: Table) -> list[tuple[int, str]]:
     """Without a formula: where the trace multiplies a gathered column by a stretch of θ."""
-    jaxpr, reads = program.trace.jaxpr, program.trace.reads
-    gathered = {id(var): table.columns[i].parts for var, (i, _) in zip(jaxpr.invars[-len(reads) :], reads, strict=True)}
-    stretches: dict[int, Any] = {id(jaxpr.invars[0]): range(program.layout.size)}
-    for eqn in jaxpr.eqns:
-        ids = [id(var) for var in eqn.invars]
-        if eqn.primitive.name == "slice" and ids[0] in stretches and eqn.params["strides"] is None:
-            first, last = eqn.params["start_indices"][0], eqn.params["limit_indices"][0]
-            stretches[id(eqn.outvars[0])] = stretches[ids[0]][first:last]
-        elif eqn.primitive.name == "dot_general":
+    found: list[tuple[int, str]] = []
+
+    def rule(eqn: JaxprEqn, args: list[_Known]) -> list[_Known]:
+        if (body := plain_call(eqn)) is not None:
+            return interpret(body, args, rule, lambda *_: None)
+        if eqn.primitive.name == "slice" and isinstance(args[0], range) and eqn.params["strides"] is None:
+            return [args[0][eqn.params["start_indices"][0] : eqn.params["limit_indices"][0]]]
+        if eqn.primitive.name == "dot_general":
             for side, axes in enumerate(eqn.params["dimension_numbers"][0]):
-                last_axis = tuple(axes) == (eqn.invars[side].aval.ndim - 1,)
-                if gathered.get(ids[side]) and ids[1 - side] in stretches and last_axis:
-                    yield from zip(stretches[ids[1 - side]], (part.name for part in gathered[ids[side]]), strict=True)
+                parts, stretch = args[side], args[1 - side]
+                last_axis = tuple(axes) == (type_of(eqn.invars[side]).ndim - 1,)
+                if isinstance(parts, tuple) and isinstance(stretch, range) and last_axis:
+                    found.extend(zip(stretch, (part.name for part in parts), strict=True))
+        return [None] * len(eqn.outvars)
+
+    trace = program.trace
+    others: list[_Known] = [None] * (len(trace.constants) + trace.captured_count)
+    gathered = [table.columns[position].parts or None for position, _ in trace.reads]
+    interpret(trace.jaxpr, [range(program.layout.size), *others, *gathered], rule, lambda *_: None)
+    return found
 
 
 def parameter_labels(program: Program, table: Table) -> tuple[str, ...]:

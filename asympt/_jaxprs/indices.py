@@ -52,22 +52,22 @@ def index_positions(eqn: JaxprEqn) -> range:
     """Which of the operands are indices."""
     if eqn.primitive.name not in _SLICES:
         return range(1, 2)
-    return range(len(eqn.invars) - len(eqn.invars[0].aval.shape), len(eqn.invars))
+    return range(len(eqn.invars) - len(type_of(eqn.invars[0]).shape), len(eqn.invars))
 
 
 def limits(eqn: JaxprEqn) -> tuple[np.ndarray, np.ndarray]:
     """For each component of the index, the length of its axis and the last start at which the slice fits."""
-    name, shape = eqn.primitive.name, eqn.invars[0].aval.shape
+    name, shape = eqn.primitive.name, type_of(eqn.invars[0]).shape
     if name in _SLICES:
         axes = list(range(len(shape)))
-        window = eqn.params["slice_sizes"] if name in READS else eqn.invars[1].aval.shape
+        window = eqn.params["slice_sizes"] if name in READS else type_of(eqn.invars[1]).shape
     elif name == "gather":
         axes, window = list(eqn.params["dimension_numbers"].start_index_map), eqn.params["slice_sizes"]
     else:
         numbers = eqn.params["dimension_numbers"]
         axes = list(numbers.scatter_dims_to_operand_dims)
         single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-        lengths = (eqn.invars[2].aval.shape[axis] for axis in numbers.update_window_dims)
+        lengths = (type_of(eqn.invars[2]).shape[axis] for axis in numbers.update_window_dims)
         window = [1 if axis in single else next(lengths) for axis in range(len(shape))]
     return np.array(shape, int)[axes], np.subtract(shape, window).astype(int)[axes]
 
@@ -91,7 +91,7 @@ def with_index(eqn: JaxprEqn, operands: Sequence[Any], index: Array) -> Array:
 
 def spread_over_result(eqn: JaxprEqn, flags: Array) -> Array:
     """From a flag for each index of a read to a flag for each element that it gives."""
-    shape = eqn.outvars[0].aval.shape
+    shape = type_of(eqn.outvars[0]).shape
     if eqn.primitive.name in _SLICES:
         return jnp.broadcast_to(flags, shape)
     offsets = eqn.params["dimension_numbers"].offset_dims
@@ -151,8 +151,8 @@ class _Site(NamedTuple):
 
 def _call_site(eqn: JaxprEqn) -> _Site:
     traceback, function, left_jit = eqn.source_info.traceback, "", False
-    codes, offsets = traceback.raw_frames() if traceback else ([], [])
-    for code, offset in zip(codes, offsets, strict=True):
+    frames: Any = traceback.raw_frames() if traceback else ([], [])
+    for code, offset in zip(*frames, strict=True):
         path = code.co_filename
         if any(solver in path for solver in _SOLVERS):
             return _Site(function, True)
