@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._covariance.base import Covariance
+from .._covariance.lone import sees_weights
 from .._numerics.linalg import irregular
 from .._solving.objective import Objective
 from .._solving.status import first_status
@@ -62,7 +63,7 @@ _MESSAGES = {
 
 def needs_check(objective: Objective) -> bool:
     """Whether the terms may depend on other rows in a way that the scores do not allow for."""
-    return objective.program.whole_sample and not getattr(objective, "case_weighted", False)
+    return objective.program.whole_sample and not sees_weights(objective)
 
 
 def has_few_terms(objective: Objective) -> bool:

@@ -28,6 +28,14 @@ _OF_ESTIMATE, _OF_CURVATURE = 1e-14, 1e-6
 _CONCENTRATED = 1e-6
 # Two units get nearly the same weight in all of this many weightings with a probability below 1e-7.
 _WEIGHTINGS = 3
+# A lone unit has all of the squared scores along its direction. In risk sets it leaves up to half to the others, and
+# a lone row leaves a robust variance that is a small share of the model's.
+_ALL, _IN_RISK_SETS, _OF_MODEL_VARIANCE = 0.99, 0.5, 0.05
+
+
+def sees_weights(objective: Objective) -> bool:
+    """Whether rows enter each other's terms by their weights, so that the bread is not linear in those."""
+    return getattr(objective, "case_weighted", False) and len(objective.program.trace.reads) > len(objective.columns)
 
 
 def _identities(task: Task) -> int:
@@ -70,7 +78,12 @@ def may_have_full_leverage(task: Task, solution: Solution, groupings: Groupings)
     rows = rows / scale[None, :]
     shares = weigh(jnp.sum((rows @ positive_inverse(scaled + _RIDGE * np.eye(len(scale)))[0]) * rows, 1), weights)
     totals = [shares if codes is None else jax.ops.segment_sum(shares, codes, len(shares)) for codes in groupings]
-    return jnp.max(jnp.stack(totals)) > 0.99
+    objective = task.objective
+    if not sees_weights(objective):
+        return jnp.max(jnp.stack(totals)) > _ALL
+    modelled = _OF_MODEL_VARIANCE * solution.inverse_bread * objective.mass / objective.count
+    held = jnp.diag((diagonal(modelled) == 0).astype(float))
+    return (jnp.max(jnp.stack(totals)) > _IN_RISK_SETS) | ~positive_inverse(solution.sandwich - modelled + held)[1]
 
 
 def _unit_weights(objective: Objective, codes: Array | None) -> Array:
@@ -87,8 +100,12 @@ def _concentrated(means: Array, free: Array) -> Array:
     `means` has the whitened bread under the weights w and under w². These are means of w and w² over the units that
     hold a direction, so M(w²) − M(w)² is a variance, and is zero along a direction exactly if one unit holds it.
     """
-    variances = means[:, 1] - means[:, 0] @ means[:, 0]
-    stacked = jnp.concatenate([*variances, jnp.diag((~free).astype(float))])
+    return _null_space(jnp.concatenate(means[:, 1] - means[:, 0] @ means[:, 0]), free)
+
+
+def _null_space(matrix: Array, free: Array) -> Array:
+    """The projection on the free directions that a whitened `matrix` takes to zero."""
+    stacked = jnp.concatenate([matrix, jnp.diag((~free).astype(float))])
     _, values, vectors = jnp.linalg.svd(jnp.nan_to_num(stacked, posinf=0.0, neginf=0.0), full_matrices=False)
     return vectors.T @ jnp.where(values[:, None] < _CONCENTRATED, vectors, 0.0)
 
@@ -103,11 +120,21 @@ def lone_directions(task: Task, solution: Solution, frame: Frame, groupings: Gro
     """The directions, in the frame's coordinates, to which only one unit responds."""
     objective = task.objective
     to_axes = jnp.linalg.solve(frame.bread, frame.moves.T) if objective.program.maximises else frame.from_scores
-    weights = jnp.stack([_unit_weights(objective, codes) for codes in groupings])
 
     def bread(w: Array) -> Array:
         return bread_along(objective.reweighted(w), solution.point, frame.moves, to_axes)
 
+    def by_removal(codes: Array | None) -> Array:
+        """The leverages sum to the number of parameters, so only that many units can have full leverage."""
+        n = objective.length
+        codes = jnp.arange(n) if codes is None else codes
+        leverages = jax.ops.segment_sum(jax.grad(lambda w: jnp.trace(bread(w)))(jnp.ones(n)), codes, n)
+        suspects = jax.lax.top_k(leverages, min(task.chart.size + 1, n))[1]
+        return jnp.sum(jax.lax.map(lambda unit: _null_space(bread(1.0 * (codes != unit)), frame.free), suspects), 0)
+
+    if sees_weights(objective):
+        return _joined([by_removal(codes) for codes in groupings])
+    weights = jnp.stack([_unit_weights(objective, codes) for codes in groupings])
     means = jax.lax.map(bread, weights.reshape(-1, objective.length))
     means = means.reshape(*weights.shape[:3], *frame.bread.shape)
     return _joined([_concentrated(of_way, frame.free) for of_way in means])

@@ -13,7 +13,7 @@ from .._numerics.linalg import diagonal
 from .._solving.solution import Solution, Task
 from .base import Covariance, Variance
 from .frame import whitened_frame
-from .lone import lone_by_scores, lone_directions, may_be_singular, may_have_full_leverage
+from .lone import lone_by_scores, lone_directions, may_be_singular, may_have_full_leverage, sees_weights
 from .spread import blind_rows
 
 # A variance this far below that for independent rows is rounding error in sums that cancel.
@@ -50,7 +50,8 @@ def may_lack_variance(task: Task, solution: Solution, covariance: Covariance, va
     matrices = variance.parts or (variance.matrix,)
     doubts = [may_be_singular(task, solution, matrix) for matrix in matrices]
     program = task.objective.program
-    if not root or program.switches or program.equation_count > program.layout.size:
+    surplus = program.equation_count > program.layout.size
+    if not root or program.switches or surplus or sees_weights(task.objective):
         doubts.append(may_have_full_leverage(task, solution, covariance.groupings()))
     return jnp.any(jnp.stack(doubts))
 
@@ -75,8 +76,7 @@ def examine(task: Task, solution: Solution, covariance: Covariance) -> Examined:
     """The thorough look that an ill-conditioned or singular covariance needs. It makes about ten passes."""
     frame, groupings = whitened_frame(task, solution), covariance.groupings()
     blind, lone = jnp.zeros((task.chart.size,) * 2), jnp.zeros(len(solution.theta), bool)
-    # Terms that see the weights are not linear in them, which the search relies on.
-    if groupings and not getattr(task.objective, "case_weighted", False):
+    if groupings:
         still = lax.stop_gradient((task, solution, frame))
         blind = lone_directions(*still, groupings)
         lone = jnp.where(frame.sound, blind_rows(still[2].axes, blind), lone_by_scores(*still[:2], groupings))

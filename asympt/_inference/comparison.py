@@ -14,6 +14,7 @@ from .._compiling.staging import is_traced, staged
 from .._covariance.base import Robust, Variance, influence
 from .._covariance.cluster import BoundCluster
 from .._covariance.independent import Heteroskedastic
+from .._covariance.lone import sees_weights
 from .._derivatives.sums import weigh
 from .._fitting.estimate import WaldEstimate, status_of_derived
 from .._fitting.method import Outcome
@@ -134,7 +135,7 @@ def hausman_test(first: Fit, second: Fit, names: Sequence[str] | str | None = No
 def _contributions(fitted: Fitted) -> Array:
     """What each row adds to the log-likelihood. With case weights that includes its part in the others' terms."""
     objective, theta = fitted.task.objective, fitted.solution.theta
-    if not getattr(objective, "case_weighted", False):
+    if not sees_weights(objective):
         return objective.terms(theta)
     weights = jnp.ones(objective.length) if objective.weights is None else objective.weights
     return jax.grad(lambda w: dataclasses.replace(objective, weights=w).total(theta))(weights)
