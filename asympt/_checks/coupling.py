@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._compiling import batching
 from .._covariance.base import Covariance
 from .._covariance.lone import sees_weights
 from .._numerics.linalg import irregular
@@ -74,14 +75,14 @@ def has_few_terms(objective: Objective) -> bool:
     return terms == 1 or (2 * terms <= rows and terms < max(_FEW_TERMS, objective.program.chart.size + 1))
 
 
-def _changed(objective: Objective, theta: Array, orders: list[Array]) -> Array:
-    """For each of `orders`, which terms change when the rows are taken in that order."""
+def _taken(objective: Objective, order: Array | np.ndarray) -> list[Array]:
+    return [jnp.asarray(column)[order] for column in objective.columns]
 
-    def terms(order: Array) -> Array:
-        columns = tuple(jnp.asarray(column)[order] for column in objective.columns)
-        return dataclasses.replace(objective, columns=columns).terms(theta)
 
-    values = lax.map(terms, jnp.stack([jnp.arange(len(orders[0])), *orders]))
+def _changed(objective: Objective, theta: Array, samples: list[list[Array]]) -> Array:
+    """For each of `samples`, which terms change when its columns replace the data."""
+    stacked = tuple(jnp.stack(versions) for versions in zip(objective.columns, *samples, strict=True))
+    values = jax.vmap(lambda columns: dataclasses.replace(objective, columns=columns).terms(theta))(stacked)
     present = jnp.isfinite(values[0]) if objective.weights is None else objective.weights != 0
     size = jnp.where(present, jnp.abs(values[0]), 0.0)
     return present[None, :] & ~(jnp.abs(values[1:] - values[:1]) <= _ROUNDING * (size + jnp.mean(size))[None, :])
@@ -93,10 +94,14 @@ def _differ(objective: Objective, first: Array, second: Array) -> Array:
     return jnp.any(jnp.stack([jnp.any(column[first] != column[second], 1) for column in columns]), 0)
 
 
-def _rotated(objective: Objective, rows: np.ndarray) -> Array:
-    """All the rows, with `rows` rotated by the fewest places that put another value in the first of them."""
-    shift = jnp.argmax(_differ(objective, rows, rows[:1]))
-    return jnp.arange(len(objective.columns[0])).at[rows].set(jnp.roll(rows, -shift))
+def _mixed(objective: Objective, rows: np.ndarray) -> list[Array]:
+    """The columns with `rows` reversed, and the first of them exchanged with the next that differs from it."""
+    order = np.arange(len(objective.columns[0]))
+    order[rows[1:]] = rows[:0:-1]
+    other = jnp.argmax(_differ(objective, order[rows], rows[:1]))
+    edge, place = rows[0], jnp.asarray(rows)[other]
+    columns = _taken(objective, order)
+    return [column.at[edge].set(column[place]).at[place].set(column[edge]) for column in columns]
 
 
 def _in_sequence(objective: Objective, theta: Array, neighbours_allowed: bool) -> Array:
@@ -110,29 +115,37 @@ def _in_sequence(objective: Objective, theta: Array, neighbours_allowed: bool) -
     # A start-up may have dropped the first rows' terms.
     dropped = n - terms if 0 <= n - terms <= n // 4 else 0
     count = int(np.clip(min(terms, n) // _STRETCH, 1, _PAIRS))
-    places = dropped + (np.arange(count) + 0.45 + 0.2 * irregular(count)) * (n - dropped) / count
+    length = terms // count
+    places = dropped + (np.arange(count) + 0.45 + 0.2 * irregular(count)) * length * (n - dropped) / terms
     pairs = np.clip(places.astype(int) - 1, 0, n - 2)
     exchanged, overwritten, half = np.arange(n), np.arange(n), n // 2
     exchanged[pairs], exchanged[pairs + 1], overwritten[pairs + 1] = pairs + 1, pairs, pairs
-    halves = [_rotated(objective, np.arange(half)[::-1]), _rotated(objective, np.arange(half, n))]
-    by_exchange, by_overwriting, by_early, by_late = _changed(objective, theta, [exchanged, overwritten, *halves])
+    samples = [_taken(objective, exchanged), _mixed(objective, np.arange(half, n))]
+    by_exchange, by_late = _changed(objective, theta, samples)
 
     def in_stretches(flags: Array) -> Array:
-        return jax.ops.segment_sum(flags.astype(int), np.arange(terms) * count // terms, count, indices_are_sorted=True)
+        return jnp.sum(flags[: count * length].reshape(count, length), 1)
 
     # An exchange changes the two rows' own terms in any case.
     ordered = in_stretches(by_exchange) > 2
-    as_set = ~ordered & (in_stretches(by_overwriting & ~by_exchange) > 0) & _differ(objective, pairs, pairs + 1)
-    if terms != n:
-        # A term that sums a group ignores the order of its own rows.
-        as_set &= in_stretches(by_overwriting | by_exchange) > 2
-    shared = jnp.sum(as_set) > _WINDOW * jnp.sum(as_set | ordered)
-
     # The middle row's own term is one of those from `first` to `last`.
     first, last = (half - dropped, half) if dropped or terms == n else (half * terms // n, -(-half * terms // n))
-    one_sided = ~jnp.any(by_late[: max(first, 0)]) | ~jnp.any(by_early[last:])
-    local = jnp.sum(by_early & by_late) <= (max(4, _NEIGHBOURS * terms) if neighbours_allowed else 1)
-    return first_status((shared, Coupling.SHARED_ROWS), (~(one_sided | local), Coupling.BOTH_SIDES))
+    forwards = ~jnp.any(by_late[: max(first, 0)])
+
+    def looked_closer() -> Array:
+        samples = [_taken(objective, overwritten), _mixed(objective, np.arange(half)[::-1])]
+        by_overwriting, by_early = _changed(objective, theta, samples)
+        as_set = ~ordered & (in_stretches(by_overwriting & ~by_exchange) > 0) & _differ(objective, pairs, pairs + 1)
+        if terms != n:
+            # A term that sums a group ignores the order of its own rows.
+            as_set &= in_stretches(by_overwriting | by_exchange) > 2
+        shared = jnp.sum(as_set) > _WINDOW * jnp.sum(as_set | ordered)
+        one_sided = forwards | ~jnp.any(by_early[last:])
+        local = jnp.sum(by_early & by_late) <= (max(4, _NEIGHBOURS * terms) if neighbours_allowed else 1)
+        return first_status((shared, Coupling.SHARED_ROWS), (~(one_sided | local), Coupling.BOTH_SIDES))
+
+    series = forwards & (jnp.sum(~ordered) <= _WINDOW * count)
+    return lax.cond(batching.any_in_batch(~series), looked_closer, lambda: jnp.int32(Coupling.NONE))
 
 
 def _across_clusters(objective: Objective, theta: Array, codes: Array) -> Array:
@@ -142,9 +155,9 @@ def _across_clusters(objective: Objective, theta: Array, codes: Array) -> Array:
     side = jnp.asarray(codes) * 0.6180339887498949 % 1 < 0.5
     draws = np.random.default_rng(0).random(n)
 
-    def redrawn(chosen: Array) -> Array:
+    def redrawn(chosen: Array) -> list[Array]:
         places = jnp.searchsorted(jnp.cumsum(chosen), jnp.floor(draws * jnp.sum(chosen)).astype(int) + 1)
-        return jnp.where(chosen, jnp.minimum(places, n - 1), np.arange(n))
+        return _taken(objective, jnp.where(chosen, jnp.minimum(places, n - 1), np.arange(n)))
 
     return jnp.any(_changed(objective, theta, [redrawn(side), redrawn(~side)]) & jnp.stack([~side, side]))
 

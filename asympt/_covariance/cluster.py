@@ -35,6 +35,18 @@ class Cluster(Robust):
 
     `correction` is `"groups"`, G/(G − 1), as in Stata's maximum likelihood and R's `glm`; `"regression"`,
     that times (n − 1)/(n − k), as in Stata's `regress`, R's `lm` and statsmodels; or `"none"`.
+
+    Args:
+        ids: A column name, or a label for every row.
+        *more_ids: Further ways of clustering.
+        correction: The small-sample factor.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0, cov=ap.Cluster([0, 0, 1, 1]))
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        3.000 1.500
     """
 
     ids: tuple[Any, ...]

@@ -74,6 +74,18 @@ class HAC(Robust):
     `"quadratic_spectral"`, with b = `lags`. Without `lags`, b comes from the AR(1) rule of Andrews (1991),
     applied to each parameter's standardised influence. There is no prewhitening, and no factor n/(n − k)
     unless `adjust`, which gives Stata's `newey`.
+
+    Args:
+        lags: A number that is at least 0, or None for the automatic choice.
+        kernel: How the weight falls with the lag.
+        adjust: Whether to multiply by n/(n − k).
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0, cov=ap.HAC(1))
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        3.000 1.000
     """
 
     lags: Any

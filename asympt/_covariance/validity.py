@@ -50,8 +50,7 @@ def may_lack_variance(task: Task, solution: Solution, covariance: Covariance, va
     matrices = variance.parts or (variance.matrix,)
     doubts = [may_be_singular(task, solution, matrix) for matrix in matrices]
     program = task.objective.program
-    surplus = program.equation_count > program.layout.size
-    if not root or program.switches or surplus or sees_weights(task.objective):
+    if not root or program.switches or sees_weights(task.objective):
         doubts.append(may_have_full_leverage(task, solution, covariance.groupings()))
     return jnp.any(jnp.stack(doubts))
 

@@ -35,13 +35,28 @@ def fit(
 ) -> Fit:
     """Estimates the parameters of `problem` from `data`, starting at `init`.
 
-    `init` is a pytree of numbers on their natural scale, or a function of the data that gives one. `cov` is
-    `"observed"`, `"expected"`, `"opg"`, `"sandwich"`, `"hc1"`, `"hc2"`, `"hc3"`, `"classical"`, a `Cluster` or
-    a `HAC`. `weights` is a `Frequency` or a `Sampling`. `fixed` holds named parameters at given values.
-    `solver` is an optax optimiser, which then does the work up to the last Newton steps.
-
     It works under `jit`, `vmap` and `grad`. Invalid input raises; a failure to estimate is reported in the
     result's `ok`, `se_ok` and `status`, and outside those transformations also by a `FitWarning`.
+
+    Args:
+        problem: A `Model`, `Criterion`, `LeastSquares`, `Equations`, `Moments` or `Joint`.
+        data: An array, a data frame, or a pytree of arrays with a row for each observation.
+        init: A pytree of numbers on their natural scale, or a function of the data that gives one.
+        cov: `"observed"`, `"expected"`, `"opg"`, `"sandwich"`, `"hc1"`, `"hc2"`, `"hc3"`, `"classical"`, a `Cluster`
+            or a `HAC`. The default is the problem's own.
+        weights: A `Frequency` or a `Sampling`.
+        fixed: Values at which to hold named parameters.
+        solver: An optax optimiser, which then does the work up to the last Newton steps.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(f"{fit.params:.2f} {fit.se:.2f}")
+        3.00 0.50
     """
     inputs = read_inputs(problem, data, init, weights, fixed)
     search = Newton() if solver is None else FirstOrder(as_optimiser(solver))
@@ -59,9 +74,23 @@ def multistart(
 ) -> Fit:
     """Fits from every start in `inits` in one batch, and returns the best valid fit.
 
-    `inits` is a list of starts, an array with one in each row, or a function of the data that gives either.
-    Among roots of equations, that of the earliest start is returned. `optima()` of the result lists all that
-    were found. The other arguments are those of `fit`.
+    Args:
+        problem: A `Model`, `Criterion`, `LeastSquares`, `Equations`, `Moments` or `Joint`.
+        data: An array, a data frame, or a pytree of arrays with a row for each observation.
+        inits: A list of starts, an array with one in each row, or a function of the data that gives either.
+        cov: As for `fit`.
+        weights: A `Frequency` or a `Sampling`.
+        fixed: Values at which to hold named parameters.
+
+    Returns:
+        A `Fit`, whose `optima()` lists all that were found. Among roots of equations it has the earliest start's.
+
+    Example:
+        >>> import asympt as ap
+        >>> import jax.numpy as jnp
+        >>> cauchy = ap.Model(lambda mu, y: -jnp.log1p((y - mu) ** 2))
+        >>> print(f"{ap.multistart(cauchy, [-9.0, 9.0, 9.0], [-8.0, 8.0]).params:.0f}")
+        9
     """
     table = as_table(data)
     inits = table.given_to(inits) if callable(inits) else inits

@@ -14,10 +14,12 @@ from .._compiling.staging import is_eager, staged
 from .._covariance.base import Covariance
 from .._covariance.spread import Spread, among
 from .._covariance.validity import examine, may_lack_variance, off_bounds, on_boundary, vanishing
+from .._covariance.weighting import Parts
 from .._numerics.linalg import diagonal
 from .._solving.solution import Solution, Task
 from .._solving.status import Status, estimate_is_valid, first_status
 from .estimate import valid_errors
+from .gmm import Gmm
 from .method import Method, Outcome
 
 
@@ -47,6 +49,13 @@ class Numbers(NamedTuple):
         return self.outcome.solution
 
 
+def _zeroes_lone_scores(method: Method) -> bool:
+    """Whether a lone unit's score ends at zero. With surplus moments it does only after two-stage least squares."""
+    if isinstance(method, Gmm):
+        return method.search.reaches_root and (method.steps == "exact" or isinstance(method.first, Parts))
+    return method.reaches_root
+
+
 def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance, thorough: bool = True) -> Numbers:
     """Unless `thorough`, a covariance that needs a closer look is withheld whole, and that look is not compiled."""
     solution = outcome.solution
@@ -55,8 +64,7 @@ def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance,
     matrix, missing = variance.matrix, jnp.zeros(len(solution.theta), bool)
     provisional = jnp.array(False)
     if covariance.groupings():
-        at_root = method.reaches_root and getattr(method, "search", method).reaches_root
-        doubtful = may_lack_variance(task, solution, covariance, variance, at_root)
+        doubtful = may_lack_variance(task, solution, covariance, variance, _zeroes_lone_scores(method))
         doubtful &= estimate_is_valid(solution.status)
 
         def examined() -> tuple[Array, Array]:

@@ -87,6 +87,24 @@ def one_step(
     From a √n-consistent `init`, one step is as efficient as the full estimate (Le Cam, 1956). I is the
     `"observed"` information (Newton) or the `"expected"` one (Fisher scoring). The covariance is evaluated
     where the last step lands. Indefinite information, or a landing outside the domain, is a failure.
+
+    Args:
+        problem: A `Model`, `Criterion`, `LeastSquares`, `Equations`, `Moments` or `Joint`.
+        data: An array, a data frame, or a pytree of arrays with a row for each observation.
+        init: The preliminary estimate, or a function of the data that gives it.
+        steps: How many steps to take.
+        information: `"observed"` or `"expected"`.
+        cov: As for `fit`.
+        weights: A `Frequency` or a `Sampling`.
+
+    Returns:
+        A `Fit` at the point where the last step lands.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> print(f"{ap.one_step(mean, [1.0, 2.0, 3.0, 6.0], 2.5).params:.2f}")
+        3.00
     """
     steps = whole_number(steps, "steps")
     if information not in ("observed", "expected"):

@@ -115,6 +115,24 @@ def fit_at(
 
     The errors are evaluated at `theta`. They hold only at a root, so the result is not `ok`, and warns, if
     the solver would move `theta` by more than `tolerance` standard errors.
+
+    Args:
+        problem: A `Model`, `Criterion`, `LeastSquares`, `Equations`, `Moments` or `Joint`.
+        data: An array, a data frame, or a pytree of arrays with a row for each observation.
+        theta: The estimate, as a pytree of numbers.
+        cov: As for `fit`.
+        weights: A `Frequency` or a `Sampling`.
+        fixed: Values at which to hold named parameters.
+        tolerance: How far `theta` may be from a root, in standard errors.
+
+    Returns:
+        A `Fit` at `theta`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> print(f"{ap.fit_at(mean, [1.0, 2.0, 3.0, 6.0], 3.0).se:.2f}")
+        0.50
     """
     if not is_traced(tolerance) and not tolerance > 0:
         raise ValueError(f"`tolerance` must be a positive number of standard errors, not {tolerance!r}.")

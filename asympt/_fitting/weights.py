@@ -16,11 +16,33 @@ class Weights(Record):
 
 
 class Frequency(Weights):
-    """Row i stands for wᵢ independent observations: every result is that of the data with the rows repeated."""
+    """Row i stands for wᵢ independent observations: every result is that of the data with the rows repeated.
+
+    Args:
+        w: A column name, or a non-negative number for every row.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 6.0], 0.0, weights=ap.Frequency([1, 2, 3]))
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        3.833 0.895
+    """
 
 
 class Sampling(Weights):
-    """Row i is one observation, drawn with probability proportional to 1/wᵢ. The meat is Σ wᵢ²ψᵢψᵢᵀ."""
+    """Row i is one observation, drawn with probability proportional to 1/wᵢ. The meat is Σ wᵢ²ψᵢψᵢᵀ.
+
+    Args:
+        w: A column name, or a non-negative number for every row.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 6.0], 0.0, weights=ap.Sampling([1, 2, 3]))
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        3.833 1.330
+    """
 
 
 def read_weights(weights: Any, table: Table) -> Any:

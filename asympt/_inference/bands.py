@@ -66,6 +66,19 @@ def simultaneous_band(estimate: WaldEstimate, level: float = 0.95) -> Band:
 
     `estimate` is a fit, a transform such as a curve on a grid, or a bootstrap, whose replicates then give c.
     Montiel Olea and Plagborg-Møller (2019), *Simultaneous confidence bands*.
+
+    Args:
+        estimate: What the band is for. Its numbers without a valid error are left out, and get NaN.
+        level: The confidence level.
+
+    Returns:
+        A `Band`.
+
+    Example:
+        >>> import asympt as ap
+        >>> band = ap.simultaneous_band(ap.Estimate([0.0, 0.0], cov=[[1.0, 0.0], [0.0, 1.0]]))
+        >>> print(f"{band.critical:.2f}")
+        2.24
     """
     check_level(level)
     theta, se, share = estimate.flat, estimate.flat_se, level if is_traced(level) else np.float64(level)

@@ -148,6 +148,25 @@ def bootstrap(
     drawn from the fitted model) or `"multiplier"` (exponential weights on the rows, clusters or blocks). By
     default it follows the fit's covariance. With `steps`, a refit is that many Newton steps (Andrews, 2002).
     Inside a study, pass the replicate's `key` in place of a `seed`.
+
+    Args:
+        fit: The fit to repeat.
+        reps: The number of replicates.
+        seed: The seed of their random numbers.
+        key: A JAX key, in place of `seed`.
+        kind: What is drawn.
+        steps: The number of Newton steps in a refit, or None to solve it fully.
+        block_length: The rows in a block, by default the HAC lags plus one.
+
+    Returns:
+        A `Bootstrap`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(f"{ap.bootstrap(fit, reps=4000).se:.1f}")
+        0.9
     """
     require_fit(fit, "A bootstrap")
     size, natural = fit.layout.size, _own_units(fit) if kind in (None, "multiplier") else fit.covariance.units

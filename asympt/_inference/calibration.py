@@ -73,6 +73,24 @@ def bootstrap_test(
     `test` is `lr_test`, say, or any function that returns a test or a number that is large under the alternative.
     Without `null` the hypothesis is the model itself: samples are drawn at the estimate, and the call is
     `test(fit)`. The p-value is (1 + #{T* ≥ T})/(1 + K) over the K usable replicates (Davison and Hinkley, 1997).
+
+    Args:
+        test: A function of (fit, null), or without `null` of the fit.
+        fit: The fit of a `Model` that can be simulated.
+        null: As for `wald_test`.
+        reps: The number of replicates.
+        seed: The seed of their random numbers.
+        key: A JAX key, in place of `seed`.
+
+    Returns:
+        A `BootstrapTest`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2 - 0.9189385332046727, support=ap.real)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(f"{ap.bootstrap_test(ap.wald_test, fit, dict(theta=0.0), reps=99).pvalue:.2f}")
+        0.01
     """
     if not callable(test):
         raise TypeError("The first argument is the test itself, as in bootstrap_test(ap.lr_test, fit, null, reps=999).")

@@ -116,6 +116,22 @@ def hausman_test(first: Fit, second: Fit, names: Sequence[str] | str | None = No
     V is the variance of the difference of their influences, with the clusters or lags of either fit, so neither
     need be efficient. Directions in which V is negligible are left out of `df`. The fits must be to the same rows,
     in the same order. `names` are the parameters to compare, by default all that they share.
+
+    Args:
+        first: A fit.
+        second: Another, to the same rows.
+        names: The parameters to compare.
+
+    Returns:
+        A `Test`.
+
+    Example:
+        >>> import asympt as ap
+        >>> data = {"a": [1.0, 2.0, 3.0, 6.0], "b": [2.0, 2.0, 5.0, 7.0]}
+        >>> first = ap.fit(ap.Model(lambda mu, row: -0.5 * (row["a"] - mu) ** 2), data, 0.0)
+        >>> second = ap.fit(ap.Model(lambda mu, row: -0.5 * (row["b"] - mu) ** 2), data, 0.0)
+        >>> print(f"{ap.hausman_test(first, second).statistic:.2f}")
+        8.00
     """
     subjects = _pair(first, second, "Hausman's test")
     if names is None:
@@ -165,6 +181,23 @@ def vuong_test(first: Fit, second: Fit, *, correction: str = "none", alternative
     mᵢ is row i's log-density under `first` less that under `second`, so a positive statistic favours `first`. Both
     must be densities of the same response, with all constants. `correction` may be `"aic"` or `"bic"`. The normal
     reference does not hold for nested models, nor for overlapping ones that are both right.
+
+    Args:
+        first: A likelihood fit.
+        second: Another, to the same rows.
+        correction: `"none"`, `"aic"` or `"bic"`.
+        alternative: `"two-sided"`, `"greater"` or `"less"`.
+
+    Returns:
+        A `Test`.
+
+    Example:
+        >>> import asympt as ap
+        >>> data = {"a": [1.0, 2.0, 3.0, 6.0], "b": [2.0, 2.0, 5.0, 7.0]}
+        >>> first = ap.fit(ap.Model(lambda mu, row: -0.5 * (row["a"] - mu) ** 2), data, 0.0)
+        >>> second = ap.fit(ap.Model(lambda c, row: -0.5 * (row["a"] - c * row["b"]) ** 2), data, 0.0)
+        >>> bool(ap.vuong_test(first, second).statistic < 0)
+        True
     """
     subjects = _pair(first, second, "Vuong's test")
     check_alternative(alternative)
@@ -188,7 +221,16 @@ def _facts(fit: WaldEstimate) -> dict[str, str]:
 def compare(fits: Mapping[str, WaldEstimate] | Sequence[WaldEstimate]) -> Report:
     """Estimates side by side, with their errors in brackets, as text that also has `to_html` and `to_latex`.
 
-    `fits` is a dict from headings to fits, bootstraps or other estimates, or a list of them.
+    Args:
+        fits: A dict from headings to fits, bootstraps or other estimates, or a list of them.
+
+    Returns:
+        A `Report`.
+
+    Example:
+        >>> import asympt as ap
+        >>> "(0.5)" in str(ap.compare({"mine": ap.Estimate(1.0, se=0.5)}))
+        True
     """
     if isinstance(fits, WaldEstimate) or not len(fits):
         raise ValueError("`compare` needs a dict or a list of one or more fits.")

@@ -222,10 +222,25 @@ def _checked(fit: WaldEstimate, task: Task | None, null: Any, alternative: str) 
 def wald_test(fit: WaldEstimate, null: Any, *, alternative: str = "two-sided") -> Test:
     """Wald's (1943) test: W = gᵀ(G·V·Gᵀ)⁻¹g, for g and its Jacobian G at θ̂ and the fit's covariance V.
 
-    `null` is a dict of names and values, or a function g(theta) that is zero under the null. W is referred to
-    χ²_q for q restrictions, or to q·F(q, ν) if the covariance has ν degrees of freedom; to a mixture of those if
-    the null is on a boundary. For one restriction `alternative` may be `"greater"` or `"less"`, and the statistic
-    is then the signed root. `fit` may also be a transform or an `Estimate`.
+    W is referred to χ²_q for q restrictions, or to q·F(q, ν) if the covariance has ν degrees of freedom; to a
+    mixture of those if the null is on a boundary. A one-sided test's statistic is the signed root. There is no
+    p-value for a restriction that has no variance, or that depends on a parameter without a valid error.
+
+    Args:
+        fit: A fit, a transform, a bootstrap or an `Estimate`.
+        null: A dict of names and values, or a function g(theta) that is zero under the null.
+        alternative: `"two-sided"`, or for one restriction `"greater"` or `"less"`.
+
+    Returns:
+        A `Test`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> test = ap.wald_test(fit, {"theta": 2.0})
+        >>> print(f"{test.statistic:.2f} {test.pvalue:.4f}")
+        4.00 0.0455
     """
     fitted = as_fitted(fit, "A Wald test") if isinstance(fit, Fit) else None
     restriction = _checked(fit, None if fitted is None else fitted.task, null, alternative)
@@ -244,8 +259,23 @@ def score_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
 
     I is of the kind that the fit's covariance inverts. For a robust covariance V = A⁻¹BA⁻ᵀ it is the generalised
     test (Boos, 1992), rᵀ(G·V·Gᵀ)⁻¹r with r = G·A⁻¹s, all at the restricted fit; this also serves where the
-    observed information is not positive definite. The reference is χ²_q, or on a boundary a mixture. `null` and
-    `alternative` are as for `wald_test`.
+    observed information is not positive definite. The reference is χ²_q, or on a boundary a mixture.
+
+    Args:
+        fit: The unrestricted fit.
+        null: A dict of names and values, or a function g(theta) that is zero under the null.
+        alternative: `"two-sided"`, or for one restriction `"greater"` or `"less"`.
+
+    Returns:
+        A `Test`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> test = ap.score_test(fit, {"theta": 2.0})
+        >>> print(f"{test.statistic:.2f} {test.pvalue:.4f}")
+        4.00 0.0455
     """
     fitted = as_fitted(fit, "A score test")
     return announced(_score(fitted, _checked(fit, fitted.task, null, alternative), alternative))
@@ -257,7 +287,23 @@ def lr_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
 
     It is referred to χ²_q, or on a boundary to a mixture. For a robust covariance V the reference is Σ λⱼχ²₁,
     where λ are the eigenvalues of (G·A⁻¹·Gᵀ)⁻¹·G·V·Gᵀ (Kent, 1982). Classical least squares gives q·F, and GMM
-    the rise in J at the final weights. `null` and `alternative` are as for `wald_test`.
+    the rise in J at the final weights.
+
+    Args:
+        fit: The unrestricted fit.
+        null: A dict of names and values, or a function g(theta) that is zero under the null.
+        alternative: `"two-sided"`, or for one restriction `"greater"` or `"less"`.
+
+    Returns:
+        A `Test`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> test = ap.lr_test(fit, {"theta": 2.0})
+        >>> print(f"{test.statistic:.2f} {test.pvalue:.4f}")
+        4.00 0.0455
     """
     fitted = as_fitted(fit, "A likelihood-ratio test")
     fitted.require_criterion("A likelihood-ratio test", "ap.score_test or ap.wald_test")

@@ -99,6 +99,20 @@ def information_matrix_test(fit: Fit, *, variance: str = "expected") -> Test:
     determine. Their variance is an integral over the fitted model's `support`; for a normal sample that gives
     Jarque and Bera's test. `variance="opg"` takes it from the data instead (Lancaster, 1984). That version
     rejects far too often even with thousands of rows, so refer it to `bootstrap_test`.
+
+    Args:
+        fit: The fit of a `Model`.
+        variance: `"expected"` or `"opg"`.
+
+    Returns:
+        A `Test`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2 - 0.9189385332046727, support=ap.real)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(f"{ap.information_matrix_test(fit).statistic:.1f}")
+        12.5
     """
     fitted, model = as_fitted(fit, "The information-matrix test"), fit.inputs.problem
     objective = fitted.task.objective

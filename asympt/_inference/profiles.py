@@ -131,6 +131,21 @@ def profile_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Arr
     reaches is the bound of the domain, or infinite; one that cannot be found is NaN. With a robust covariance the
     critical value is scaled as in the test. Venzon and Moolgavkar (1988), *A method for computing
     profile-likelihood-based confidence intervals*.
+
+    Args:
+        fit: The unrestricted fit.
+        of: A parameter's name, or a function of theta that gives one number.
+        level: The confidence level.
+
+    Returns:
+        The lower and the upper end.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print("{:.2f} {:.2f}".format(*ap.profile_interval(fit, "theta")))
+        2.02 3.98
     """
     fitted = _criterion_subject(fit)
     restriction = as_quantities(fit, fitted.task, of, 1)
@@ -159,6 +174,21 @@ def score_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Array
     """The values around θ̂ that `score_test` does not reject. It needs no criterion, so it serves equations too.
 
     For a proportion with `cov="expected"` this is Wilson's (1927) interval. `of` is as for `profile_interval`.
+
+    Args:
+        fit: The unrestricted fit.
+        of: A parameter's name, or a function of theta that gives one number.
+        level: The confidence level.
+
+    Returns:
+        The lower and the upper end.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print("{:.2f} {:.2f}".format(*ap.score_interval(fit, "theta")))
+        2.02 3.98
     """
     fitted, critical = as_fitted(fit, "A score interval"), critical_value(level, None)
     ends, reasons = _score_interval(fitted, as_quantities(fit, fitted.task, of, 1), _number(critical))
@@ -210,6 +240,23 @@ def profile_curve(fit: Fit, of: Any, values: Any = None, *, points: int = 41, le
     """The profile deviance 2(ℓ(θ̂) − ℓ_profile) of a parameter or function at `values`.
 
     By default these are `points` values that span the profile interval at `level` and a margin.
+
+    Args:
+        fit: The unrestricted fit.
+        of: A parameter's name, or a function of theta that gives one number.
+        values: Where to evaluate the profile.
+        points: How many values to take if none are given.
+        level: The confidence level of the threshold.
+
+    Returns:
+        A `ProfileCurve`.
+
+    Example:
+        >>> import asympt as ap
+        >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(ap.profile_curve(fit, "theta", [1.0, 2.0]).deviance.round(2))
+        [16.  4.]
     """
     fitted = _criterion_subject(fit)
     restriction = as_quantities(fit, fitted.task, of, 1)
@@ -263,6 +310,22 @@ def profile_contour(fit: Fit, of: Any, level: float = 0.95, *, points: int = 64)
 
     The deviance there is the `level` quantile of χ²₂, or of 2·F(2, ν). The edge is traced along `points` rays from
     the estimate, so of a region that is not star-shaped it shows the part that the estimate can see.
+
+    Args:
+        fit: The unrestricted fit.
+        of: Two names, or a function of theta that gives two numbers.
+        level: The confidence level.
+        points: The number of rays.
+
+    Returns:
+        A `ProfileContour`.
+
+    Example:
+        >>> import asympt as ap
+        >>> means = ap.Model(lambda mu, y: -0.5 * ((y - mu) ** 2).sum())
+        >>> fit = ap.fit(means, [[0.0, 1.0], [2.0, 3.0]], [0.0, 0.0])
+        >>> ap.profile_contour(fit, "theta", points=8).points.shape
+        (8, 2)
     """
     check_level(level)
     _check_points(points, 3)

@@ -46,6 +46,16 @@ class Criterion(Problem):
     """An M-estimator: θ̂ maximises Σ m(θ, rowᵢ). The default covariance is the sandwich.
 
     Huber (1967), *The behavior of maximum likelihood estimates under nonstandard conditions*.
+
+    Args:
+        m: The function of (theta, row) that is maximised.
+        constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
+
+    Example:
+        >>> import asympt as ap
+        >>> fit = ap.fit(ap.Criterion(lambda mu, y: -((y - mu) ** 2)), [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        3.000 0.935
     """
 
     role: ClassVar[str] = "criterion"
@@ -58,6 +68,16 @@ class LeastSquares(Problem):
     """θ̂ minimises Σ residual(θ, rowᵢ)². A row may have a vector of residuals.
 
     The default covariance is the sandwich; `cov="classical"` is RSS/(n − k)·(JᵀJ)⁻¹.
+
+    Args:
+        residual: A function of (theta, row).
+        constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
+
+    Example:
+        >>> import asympt as ap
+        >>> fit = ap.fit(ap.LeastSquares(lambda mu, y: y - mu), [1.0, 2.0, 3.0, 6.0], 0.0, cov="classical")
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        3.000 1.080
     """
 
     form: ClassVar[Form] = "residual"
@@ -72,6 +92,16 @@ class Equations(Problem):
 
     `psi` returns a vector, or a tuple or dict of pieces that are joined. The covariance is the sandwich
     A⁻¹BA⁻ᵀ, where A need not be symmetric. Stefanski and Boos (2002), *The calculus of M-estimation*.
+
+    Args:
+        psi: A function of (theta, row).
+        constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
+
+    Example:
+        >>> import asympt as ap
+        >>> fit = ap.fit(ap.Equations(lambda mu, y: y - mu), [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        3.000 0.935
     """
 
     form: ClassVar[Form] = "equations"
@@ -112,6 +142,21 @@ class Moments(Problem):
 
     Hansen (1982), *Large sample properties of generalized method of moments estimators*; Hansen, Heaton and
     Yaron (1996), *Finite-sample properties of some alternative GMM estimators*.
+
+    Args:
+        g: A function of (theta, row) that gives the moments, or with `instruments` one residual.
+        constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
+        weight: The first step's weight matrix.
+        steps: 1, 2, `"iterated"` or `"continuous"`.
+        centred: Whether the moments' covariance is taken about their means.
+        instruments: What the residual is uncorrelated with.
+
+    Example:
+        >>> import asympt as ap
+        >>> common = ap.Moments(lambda mu, row: (row["a"] - mu, row["b"] - mu), steps=1)
+        >>> fit = ap.fit(common, {"a": [1.0, 2.0, 6.0], "b": [5.0, 3.0, 7.0]}, 0.0)
+        >>> print(f"{fit.params:.2f}")
+        4.00
     """
 
     weight: Any
@@ -149,11 +194,23 @@ class Moments(Problem):
 class Joint(Problem):
     """A likelihood for dependent data: `terms(theta, data)` gives all of its terms from the whole sample.
 
-    Robust errors treat the terms as uncorrelated, as those of a time series are. Where rows are instead
+    Robust errors are given where the terms are those of independent rows, or of a series given its past, and
+    clustered errors where each term depends only on its own cluster. Both are checked on the data. Where rows are
     independent cases that share their terms, as in Cox's risk sets, write `terms(theta, data, weights)` and
     let row j enter the other rows' terms with the weight wⱼ. The likelihood is then Σ wᵢ·termᵢ(θ, w), and row
     i's score is the derivative of the total score in wᵢ. Lin and Wei (1989), *The robust inference for the Cox
     proportional hazards model*.
+
+    Args:
+        terms: A function of (theta, data), or of (theta, data, weights), that gives a vector of terms.
+        constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
+
+    Example:
+        >>> import asympt as ap
+        >>> ar1 = ap.Joint(lambda phi, y: -0.5 * (y[1:] - phi * y[:-1]) ** 2)
+        >>> fit = ap.fit(ar1, [2.0, 1.0, 2.0, 0.0], 0.0)
+        >>> print(f"{fit.params:.3f} {fit.se:.3f}")
+        0.444 0.333
     """
 
     role: ClassVar[str] = "function of terms"
