@@ -1,13 +1,17 @@
-"""Finds the operation in a trace that first turns finite numbers into NaN or infinity."""
+"""Finds the operation in a trace that first turns finite numbers into NaN or infinity, in a value or a derivative."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn
 
-from .._jaxprs.interpreter import bind
+from .._jaxprs.calls import plain_call
+from .._jaxprs.interpreter import AnyJaxpr, bind, interpret
+from .._numerics.linalg import irregular
 
 _CAUSES = {
     "log": "the log of a number that is not positive",
@@ -20,35 +24,86 @@ _CAUSES = {
     "exp": "an overflow of exp",
     "lgamma": "the gamma function at zero or a negative whole number",
     "cholesky": "a matrix that is not positive definite",
+    "select_n": "a value outside the function's range",
 }
+_CAUSES_IN_DERIVATIVES = {"sqrt": "the square root of zero", "pow": "a power of zero"}
 
 
-def _is_finite(value: Any) -> bool:
-    return getattr(value, "dtype", None) != np.float64 or bool(np.isfinite(value).all())
+class Fault(NamedTuple):
+    """An operation in `words`. If it is `moving`, it depends on θ, and the `operands` are those that it failed on."""
+
+    words: str
+    moving: bool
+    operands: list[np.ndarray]
 
 
-def _run(jaxpr: Any, values: Sequence[Any], causes: Sequence[str | None], line: str) -> list[tuple[Any, str | None]]:
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], zip(values, causes, strict=True), strict=True))
+class _Value(NamedTuple):
+    """An array and, if they are followed, its first two derivatives along one direction."""
 
-    def read(var: Any) -> tuple[Any, str | None]:
-        return (var.val, None) if isinstance(var, Literal) else known[var]
+    array: Any
+    moving: bool = False
+    derivatives: tuple[Any, ...] = ()
+    fault: Fault | None = None
 
-    for eqn in jaxpr.eqns:
-        args, blamed = [read(v)[0] for v in eqn.invars], [read(v)[1] for v in eqn.invars]
+
+def _is_float(x: Any) -> bool:
+    return getattr(x, "dtype", None) in (np.float64, np.complex128)
+
+
+def _with_derivatives(eqn: JaxprEqn, values: list[_Value]) -> list[tuple[Any, ...]]:
+    """Each result of the equation, followed by its derivatives if an operand has some."""
+    moving = [i for i, value in enumerate(values) if value.derivatives]
+
+    def apply(*changed: Any) -> list[Any]:
+        given = dict(zip(moving, changed, strict=True))
+        return bind(eqn, *(given.get(i, value.array) for i, value in enumerate(values)))
+
+    if not moving or not any(_is_float(var.aval) for var in eqn.outvars):
+        return [(x,) for x in bind(eqn, *(value.array for value in values))]
+    arrays, first, second = zip(*((values[i].array, *values[i].derivatives) for i in moving), strict=True)
+    (results, slopes), (_, curvatures) = jax.jvp(functools.partial(jax.jvp, apply), (arrays, first), (first, second))
+    return [found if _is_float(found[0]) else found[:1] for found in zip(results, slopes, curvatures, strict=True)]
+
+
+def _run(jaxpr: AnyJaxpr, args: Sequence[_Value], line: str) -> list[_Value]:
+    def rule(eqn: JaxprEqn, values: list[_Value]) -> list[_Value]:
         name, here = eqn.primitive.name, line or source_info_util.summarize(eqn.source_info)
-        if name == "jit" and not eqn.params["jaxpr"].consts:
+        if (body := plain_call(eqn)) is not None:
             # A library's own lines are cached from whichever caller came first.
-            results = _run(getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"]), args, blamed, here)
-        else:
-            if name == "select_n" and np.ndim(args[0]) == 0:
-                blamed = [blamed[1 + int(args[0])]]
-            own = _CAUSES.get(name, "a value outside the function's range" if name == "select_n" else f"`{name}`")
-            cause = next(filter(None, blamed), own + f", at {here}" * bool(here))
-            results = [(value, None if _is_finite(value) else cause) for value in bind(eqn, *args)]
-        known |= zip(eqn.outvars, results, strict=True)
-    return [read(var) for var in jaxpr.outvars]
+            return _run(body, values, here)
+        blamed = values
+        if name == "select_n":
+            blamed = [values[1 + int(case)] for case in np.unique(values[0].array)]
+        inherited = next((value.fault for value in blamed if value.fault), None)
+        moving = any(value.moving for value in values)
+
+        def result(array: Any, *derivatives: Any) -> _Value:
+            bad = ~np.isfinite(np.array([array, *derivatives])) if _is_float(array) else np.zeros(1, bool)
+            if inherited or not bad.any():
+                return _Value(array, moving, derivatives, inherited if bad.any() else None)
+            called = eqn.params["name"] if name == "custom_jvp_call" else name
+            words = (_CAUSES if bad[0].any() else _CAUSES_IN_DERIVATIVES).get(name, f"`{called}`")
+            words += f", at {here}" if here else ""
+            if name == "select_n":
+                # A condition may hold for many θ and still not for all.
+                return _Value(array, moving, derivatives, Fault(words, values[0].moving, []))
+            operands = [np.asarray(value.array) for value in values if value.moving]
+            failed = [x[bad.any(0)] if x.shape == bad.shape[1:] else x for x in operands]
+            return _Value(array, moving, derivatives, Fault(words, moving, failed))
+
+        return [result(*found) for found in _with_derivatives(eqn, values)]
+
+    return interpret(jaxpr, args, rule, lambda value, aval: _Value(value))
 
 
-def first_fault(jaxpr: Any, args: Sequence[Any]) -> str | None:
-    """In words, what made the first result of `jaxpr` not finite. It runs one operation at a time."""
-    return _run(jaxpr, args, [None] * len(args), "")[0][1]
+def find_fault(jaxpr: AnyJaxpr, args: Sequence[Any], *, derivatives: bool = False) -> Fault | None:
+    """What made the first result of `jaxpr`, a function of θ and more, not finite. It runs one operation at a time."""
+    theta, *others = args
+    moves = (irregular(len(theta)), np.zeros(len(theta))) if derivatives else ()
+    return _run(jaxpr, [_Value(theta, True, moves), *map(_Value, others)], "")[0].fault
+
+
+def first_fault(jaxpr: AnyJaxpr, args: Sequence[Any]) -> str | None:
+    """`find_fault` in words."""
+    fault = find_fault(jaxpr, args)
+    return None if fault is None else fault.words

@@ -16,7 +16,7 @@ from .._covariance.choice import as_covariance
 from .._covariance.hac import HAC
 from .._covariance.model_based import Classical
 from .._covariance.weighting import Homoskedastic, Parts
-from .._inputs.data import Table, as_table, list_rows
+from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout, ravel
 from .._inputs.padding import pad_rows, padded_length
 from .._solving.cases import case_weighted_objective
@@ -25,6 +25,7 @@ from .._solving.prepare import prepare
 from .._solving.problems import Moments, Problem, takes_case_weights
 from .._solving.program import Program
 from .._solving.solution import Task
+from .bad_start import explain_bad_start
 from .labels import parameter_labels
 from .weights import Frequency, Sampling, read_weights
 
@@ -69,13 +70,7 @@ class FitInputs(NamedTuple):
         return parameter_labels(self.task.objective.program, self.table)
 
     def explain_bad_start(self) -> str:
-        objective = self.task.objective
-        bad = ~np.isfinite(np.asarray(objective.outputs(self.task.chart.natural(jnp.asarray(self.task.start)))))
-        where = f"is not finite at `init`, in {list_rows(bad[: self.table.n])}" if bad.any() else ""
-        return (
-            f"The {self.problem.role} {where or 'has no finite derivatives at `init`'}. Choose a start under which "
-            "every row is possible, and look for a division by zero or the log of a number that is not positive."
-        )
+        return explain_bad_start(self.task, self.problem.role, self.term_count)
 
 
 def _padded(n: int, columns: tuple[Any, ...]) -> int:

@@ -48,7 +48,7 @@ class MeritFunction(NamedTuple):
 
         return self.task.objective.in_chunks(of_part, len(u) ** 2)
 
-    def _bend_of_moments(self, u: Array, directions: Array, pull: Array) -> Array:
+    def _curvature_of_moments(self, u: Array, directions: Array, pull: Array) -> Array:
         """The second derivatives of `pull`·Σψ along `directions`: the curvature that Gauss and Newton leave out."""
 
         def of_part(part: Objective) -> Array:
@@ -68,7 +68,8 @@ class MeritFunction(NamedTuple):
             noise = jnp.linalg.norm(jnp.abs(self.whitener) @ jnp.sqrt(spread * objective.count))
             curvature = along.T @ along
             if near_top is not None and objective.program.form == "moments" and not objective.program.switches:
-                curvature += jnp.where(near_top, self._bend_of_moments(u, directions, residual @ self.whitener), 0.0)
+                pull = residual @ self.whitener
+                curvature += jnp.where(near_top, self._curvature_of_moments(u, directions, pull), 0.0)
             return Expansion(-0.5 * size**2, size * (size + noise), -residual @ plain, curvature)
 
         def exact(part: Objective) -> Expansion:
@@ -76,8 +77,8 @@ class MeritFunction(NamedTuple):
                 terms = weigh(part.terms(natural(u)), part.weights)
                 return jnp.sum(terms), (jnp.sum(terms), jnp.sum(jnp.abs(terms)))
 
-            gradient, bend, (value, magnitude) = jax.linearize(jax.grad(total, has_aux=True), u, has_aux=True)
-            curvature = -jax.vmap(bend, 1)(directions) @ directions
+            gradient, hessian_times, (value, magnitude) = jax.linearize(jax.grad(total, has_aux=True), u, has_aux=True)
+            curvature = -jax.vmap(hessian_times, 1)(directions) @ directions
             return Expansion(value, magnitude, gradient, (curvature + curvature.T) / 2)
 
         def squares(part: Objective) -> Expansion:
@@ -94,7 +95,7 @@ class MeritFunction(NamedTuple):
 
 
 def merit_at(task: Task, u: Array) -> MeritFunction:
-    """The landscape, with a system of equations scaled so that near `u` none outweighs the others."""
+    """The merit function, with a system of equations scaled so that near `u` none outweighs the others."""
     if task.objective.program.maximises or task.whitener is not None:
         return MeritFunction(task, task.whitener)
     _, slopes, spread = MeritFunction(task, None).equations(u, jnp.eye(len(u)))

@@ -1,11 +1,11 @@
-"""The short program: damped Newton, which settles regular problems and passes on all the others.
+"""The fast solver: damped Newton, which settles regular problems and passes on all the others.
 
 It accepts a point only where the step has vanished and the curvature is definite, well conditioned and
 the same as at the point before. Separated data, ridges, boundaries and kinks fail one of those.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,11 @@ from jax import Array, lax
 from .._compiling import batching
 from .._compiling.precision import EPS
 from .._numerics.linalg import diagonal, irregular, matmul, sandwich
+from . import thresholds as limits
 from .linearisation import carried, linearise, to_natural, value_of, without_scores
 from .objective import Passes
 from .solution import FULL_TOLERANCE, Solution, Task, interior_solution
 from .status import Status
-
-_MAX_PASSES = 40
-_CAUTIOUS_PASSES = 10
-# A subsample has at least this many rows, and repays its compilation from this many rows times parameters.
-_SUBSAMPLE, _LARGE = 4096, 2**19
-# From this many parameters on, the bread costs several times as much as the score.
-_MANY_PARAMETERS = 12
-_MAX_INFLATION = 1e7
 
 
 class _Plan(NamedTuple):
@@ -67,7 +60,7 @@ def _secant_inverse(before: _Point, move: Array, score: Array) -> Array:
     predicted = before.inverse @ (before.score - score)
     direction = jnp.where(move == 0, 0.0, move / before.unit**2)
     change = jnp.outer(move - predicted, direction @ before.inverse) / (direction @ predicted)
-    return before.inverse + jnp.where(direction @ predicted > 0.1 * direction @ move, change, 0.0)
+    return before.inverse + jnp.where(direction @ predicted > limits.SECANT_CURVATURE * direction @ move, change, 0.0)
 
 
 def _third_order_term(before: _Point, now: _Point, move: Array, maximises: bool) -> Array:
@@ -89,77 +82,124 @@ def _residual_term(before: _Point, now: _Point, move: Array) -> Array:
     """Anderson's correction to a Gauss–Newton step, which converges badly if the moments stay far from zero."""
     change, scaled = (before.step - now.step) / now.unit, move / now.unit
     share = jnp.sum(now.step / now.unit * change) / jnp.sum(change**2)
-    convex = jnp.sum(change * scaled) > 0.05 * jnp.sum(scaled**2)
-    return jnp.where(convex & (jnp.abs(share) < 3), share * (move - change * now.unit), 0.0)
+    convex = jnp.sum(change * scaled) > limits.ANDERSON_CURVATURE * jnp.sum(scaled**2)
+    return jnp.where(convex & (jnp.abs(share) < limits.ANDERSON_REACH), share * (move - change * now.unit), 0.0)
 
 
-def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
-    objective, chart, program = task.objective, task.chart, task.objective.program
-    count, tolerance = objective.count, plan.tolerance
-    largest_scale = objective.mass / count if program.is_likelihood else np.inf
-    near: Any = tolerance if plan.smoothed else 1.0
+class _Trial(NamedTuple):
+    """A new point, and whether its curvature is that of the best point so far."""
+
+    point: _Point
+    steady: Array
+
+
+def _near(plan: _Plan) -> Array | float:
+    """The distance that counts as 1 in deciding what is near the top."""
+    return plan.tolerance if plan.smoothed and plan.tolerance is not None else 1.0
+
+
+def _examine(task: Task, passes: Passes, plan: _Plan, state: _State) -> _Trial:
+    """One pass over the rows at the end of the state's move, and Newton's step from there."""
+    objective, best, first = task.objective, state.best, state.passes == 0
+    z = best.z + state.move
+    u = task.in_box(z)
+    sums = (passes.without_bread if plan.secant else passes)(task.chart.natural(u))
+    score, inverse, inflation = linearise(task, u, sums, free_scale=True)
+    if plan.secant:
+        inverse, inflation = _secant_inverse(best, state.move, score), jnp.ones(())
+    step, value = matmul(inverse, score), value_of(task, sums)
+    if sums.spread is None and len(z) > 1 and not (plan.smoothed or plan.secant):
+        # Far from a maximum the cross terms mislead, and can throw a mixture into a spurious one.
+        early = jnp.isinf(inflation) & (state.passes < limits.CAUTIOUS_PASSES)
+        own = jnp.abs(diagonal(carried(task, u, sums, free_scale=True)[1]))
+        step = jnp.where(early, jnp.where(score == 0, 0.0, limits.CAUTIOUS_STEP * score / own), step)
+    drift: Array | float = limits.STEADY_DRIFT
+    if plan.inverse is not None:
+        drift = jnp.where(first, limits.SUBSAMPLE_DRIFT, drift)
+    if sums.spread is None:
+        count = objective.count
+        largest_scale = objective.mass / count if objective.program.is_likelihood else np.inf
+        scale = jnp.minimum(jnp.abs(value) / count, largest_scale) + 1e-300
+        unit = jnp.sqrt(scale * diagonal(inverse))
+        distance = jnp.abs(jnp.sum(step * score)) / scale
+        steady = jnp.all(jnp.abs(diagonal(inverse - best.inverse)) <= drift * diagonal(inverse))
+    else:
+        unit = jnp.sqrt(matmul(inverse**2, sums.spread)) + limits.LEAST_ERROR * jnp.abs(z) + 1e-150
+        distance = jnp.sum((step / unit) ** 2)
+        steady = jnp.all(matmul((inverse - best.inverse) ** 2, sums.spread) <= (drift * unit) ** 2)
+    point = _Point(z, value, score, inverse, step, unit, distance, inflation < limits.FAST_INFLATION)
+    return _Trial(point, steady & (~first | (plan.inverse is not None)))
+
+
+def _is_accepted(task: Task, plan: _Plan, state: _State, new: _Point) -> Array:
+    """Whether the new point replaces the best one."""
+    best, near = state.best, _near(plan)
+    if task.objective.program.maximises:
+        # Near the top, rounding in the value can hide a gain that the gradient still shows.
+        closer = (best.distance < limits.NEAR_TOP * near) & (new.distance < limits.NEARER_TOP * near)
+        better = (new.value > best.value) | closer
+        if plan.tolerance is not None:
+            still_rising = jnp.sum(new.score * state.move) >= 0
+            better |= still_rising & (new.value >= best.value - 8 * EPS * jnp.abs(new.value))
+    elif task.whitener is not None and not plan.smoothed:
+        better = (new.value > best.value) | (new.distance < jnp.minimum(best.distance, limits.NEARER_TOP))
+    else:
+        # Deuflhard's test, which does not depend on how the equations are scaled.
+        better = jnp.sum((matmul(best.inverse, new.score) / best.unit) ** 2) < best.distance
+    better |= (best.distance < limits.AT_TOP * near) | (state.passes == 0)
+    return state.running & jnp.isfinite(new.value + new.distance) & better
+
+
+def _stopping(task: Task, plan: _Plan, state: _State, trial: _Trial) -> tuple[Array, Array]:
+    """If the trial is accepted: whether it is settled, and whether it only lacks a second look at the curvature."""
+    new, program = trial.point, task.objective.program
     # A criterion's distances have no known scale, and Gauss–Newton's last step does not square the error.
     quadratic = program.is_likelihood or program.form == "equations"
     enough = task.tolerance if quadratic and plan.inverse is None else FULL_TOLERANCE
-    stragglers = batching.straggler_share()
+    vanished = (new.distance < enough) | jnp.all(jnp.abs(new.step) <= 2 * EPS * jnp.abs(new.z))
+    if plan.tolerance is not None:
+        return (new.distance < plan.tolerance) | (plan.secant & vanished), jnp.array(False)
+    # A zero gradient proves nothing until the curvature has been seen from a second point.
+    unproven = (vanished | (new.distance < limits.UNPROVEN)) & ~trial.steady
+    if program.is_likelihood:
+        # If the curvature is steady over a whole Newton step, only rounding can keep the next step from being shorter.
+        best = state.best
+        # A coordinate that is held has no unit.
+        length = lambda move: jnp.sum(jnp.where(move == 0, 0.0, move / best.unit) ** 2)
+        whole = length(state.move - best.step) < length(best.step) / 4
+        vanished |= whole & (best.distance <= new.distance) & (new.distance < limits.NOISY_STEP**2)
+    return vanished & trial.steady & new.sound, unproven
+
+
+def _next_move(task: Task, plan: _Plan, state: _State, new: _Point, unproven: Array) -> Array:
+    """The move from the new point, if that is accepted."""
+    if plan.smoothed or plan.secant:
+        move = new.step
+    elif task.whitener is None:
+        move = new.step + _third_order_term(state.best, new, state.move, task.objective.program.maximises)
+    else:
+        move = new.step + _residual_term(state.best, new, state.move)
+    probe = (limits.PROBE_ERRORS * new.unit + limits.PROBE_SHARE * jnp.abs(new.z)) * irregular(len(new.z))
+    move += jnp.where(unproven, probe, 0.0)
+    if task.chart.bounded.any():
+        longest = jnp.max(jnp.where(task.chart.bounded, jnp.abs(move), 0.0))
+        move = move / jnp.maximum(1.0, longest / limits.MAX_BOUNDED_STEP)
+    return move
+
+
+def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
+    chart, program, stragglers = task.chart, task.objective.program, batching.straggler_share()
 
     def advance(state: _State) -> _State:
-        best, first = state.best, state.passes == 0
-        z = best.z + state.move
-        u = task.in_box(z)
-        sums = (passes.without_bread if plan.secant else passes)(chart.natural(u))
-        score, inverse, inflation = linearise(task, u, sums, free_scale=True)
-        if plan.secant:
-            inverse, inflation = _secant_inverse(best, state.move, score), jnp.ones(())
-        step, value = matmul(inverse, score), value_of(task, sums)
-        if sums.spread is None and len(z) > 1 and not (plan.smoothed or plan.secant):
-            # Far from a maximum the cross terms mislead, and can throw a mixture into a spurious one.
-            early = jnp.isinf(inflation) & (state.passes < _CAUTIOUS_PASSES)
-            own = jnp.abs(diagonal(carried(task, u, sums, free_scale=True)[1]))
-            step = jnp.where(early, jnp.where(score == 0, 0.0, 0.7 * score / own), step)
-        # A bread that was not found one step ago, but on part of the rows, need only be of the same size.
-        drift = 0.02 if plan.inverse is None else jnp.where(first, 0.5, 0.02)
-        if sums.spread is None:
-            scale = jnp.minimum(jnp.abs(value) / count, largest_scale) + 1e-300
-            unit = jnp.sqrt(scale * diagonal(inverse))
-            distance = jnp.abs(jnp.sum(step * score)) / scale
-            steady = jnp.all(jnp.abs(diagonal(inverse - best.inverse)) <= drift * diagonal(inverse))
-            # Near the top, rounding in the value can hide a gain that the gradient still shows.
-            better = (value > best.value) | ((best.distance < 1e-2 * near) & (distance < 1e-4 * near))
-            if tolerance is not None:
-                better |= (jnp.sum(score * state.move) >= 0) & (value >= best.value - 8 * EPS * jnp.abs(value))
-        else:
-            unit = jnp.sqrt(matmul(inverse**2, sums.spread)) + 1e-6 * jnp.abs(z) + 1e-150
-            distance = jnp.sum((step / unit) ** 2)
-            steady = jnp.all(matmul((inverse - best.inverse) ** 2, sums.spread) <= (drift * unit) ** 2)
-            # Deuflhard's test, which does not depend on how the equations are scaled.
-            better = jnp.sum((matmul(best.inverse, score) / best.unit) ** 2) < best.distance
-            if task.whitener is not None and not plan.smoothed:
-                better = (value > best.value) | (distance < jnp.minimum(best.distance, 1e-4))
-        better |= best.distance < 1e-8 * near
-        trial = _Point(z, value, score, inverse, step, unit, distance, inflation < _MAX_INFLATION)
-        accepted = state.running & jnp.isfinite(value + distance) & (first | better)
-        if plan.smoothed or plan.secant:
-            move = step
-        elif task.whitener is None:
-            move = step + _third_order_term(best, trial, state.move, program.maximises)
-        else:
-            move = step + _residual_term(best, trial, state.move)
-        best = batching.choose(accepted, trial, best)
-
-        steady &= ~first | (plan.inverse is not None)
-        vanished = (distance < enough) | jnp.all(jnp.abs(step) <= 2 * EPS * jnp.abs(z))
-        settled = accepted & vanished & steady & trial.sound
-        # A zero gradient proves nothing until the curvature has been seen from a second point.
-        unproven = (vanished | (distance < 1e-12)) & ~steady
-        if tolerance is not None:
-            settled, unproven = accepted & ((distance < tolerance) | (plan.secant & vanished)), jnp.array(False)
-        move += jnp.where(unproven, (1e-5 * unit + 1e-13 * jnp.abs(z)) * irregular(len(z)), 0.0)
-        if chart.bounded.any():
-            move = move / jnp.maximum(1.0, jnp.max(jnp.where(chart.bounded, jnp.abs(move), 0.0)) / 2.5)
-        move = jnp.where(accepted, move, 0.25 * state.move)
-        hopeless = jnp.where(accepted, (distance < 1e-8 * near) & ~trial.sound, first)
+        trial = _examine(task, passes, plan, state)
+        new = trial.point
+        accepted = _is_accepted(task, plan, state, new)
+        settled, unproven = _stopping(task, plan, state, trial)
+        settled &= accepted
+        move = jnp.where(accepted, _next_move(task, plan, state, new, unproven), limits.BACKTRACK * state.move)
+        hopeless = jnp.where(accepted, (new.distance < limits.AT_TOP * _near(plan)) & ~new.sound, state.passes == 0)
         running = state.running & ~settled & ~hopeless
+        best = batching.choose(accepted, new, state.best)
         return _State(best, move, state.passes + 1, state.settled | settled, running)
 
     z = chart.to_free(task.start)
@@ -170,7 +210,7 @@ def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
     inverse = jnp.zeros((len(z), len(score))) if plan.inverse is None else plan.inverse
     blank = _Point(z, jnp.array(-np.inf, float), score, inverse, zeros, zeros, jnp.array(np.inf, float), no)
     return lax.while_loop(
-        lambda state: (state.passes < _MAX_PASSES) & (batching.share_of_batch(state.running) > stragglers),
+        lambda state: (state.passes < limits.MAX_PASSES) & (batching.share_of_batch(state.running) > stragglers),
         advance,
         _State(blank, zeros, jnp.array(0), no, active),
     )
@@ -192,15 +232,16 @@ def _head_start(task: Task, passes: Passes, active: Array) -> tuple[Task, Array 
     and is returned.
     """
     objective, size = task.objective, task.chart.size
-    stride = min(objective.length // max(_SUBSAMPLE, 40 * size), 31) | 1
-    if objective.program.whole_sample or stride < 5 or objective.length * size < _LARGE:
+    fewest = max(limits.SUBSAMPLE_ROWS, limits.SUBSAMPLE_ROWS_EACH * size)
+    stride = min(objective.length // fewest, limits.MAX_STRIDE) | 1
+    if objective.program.whole_sample or stride < limits.MIN_STRIDE or objective.length * size < limits.LARGE_SAMPLE:
         return task, None
     columns, weights = jax.tree.map(lambda rows: rows[::stride], (objective.columns, objective.weights))
     part = task._replace(objective=dataclasses.replace(objective, columns=columns, weights=weights))
-    rough = _iterate(part, part.objective.passes(), active, _Plan(0.3 * size))
+    rough = _iterate(part, part.objective.passes(), active, _Plan(limits.SUBSAMPLE_DISTANCE * size))
     usable = rough.settled & rough.best.sound
     task = task._replace(start=jnp.where(usable, _landing(task, rough), task.start))
-    if size < _MANY_PARAMETERS or task.whitener is not None:
+    if size < limits.MANY_PARAMETERS or task.whitener is not None:
         return task, None
     inverse = jnp.where(usable, rough.best.inverse * part.objective.mass / objective.mass, np.nan)
     close = _iterate(task, passes, active & usable, _Plan(100 * FULL_TOLERANCE, inverse, secant=True))
@@ -227,7 +268,7 @@ def newton(task: Task, active: Array) -> tuple[Solution, Array]:
         # The step is also measured against the sandwich: a criterion has no scale of its own, and the rough
         # comparison of breads could miss separated data, whose scores do not cancel.
         step = step if chart.is_identity else chart.jacobian(u) @ step
-        settled &= jnp.all(step**2 <= 1e-12 * diagonal(variance) + (4 * EPS * theta) ** 2)
+        settled &= jnp.all(step**2 <= limits.SANDWICH_DISTANCE * diagonal(variance) + (4 * EPS * theta) ** 2)
     if program.form == "maximand":
         settled &= ~jnp.any(without_scores(theta, variance, inverse))
     return interior_solution(task, u, best.value, inverse, variance, jnp.int32(Status.OK)), settled

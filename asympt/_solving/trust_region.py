@@ -12,9 +12,8 @@ from jax import Array, lax
 
 from .._compiling import batching
 from .._numerics.linalg import diagonal
+from . import thresholds as limits
 from .merit import Expansion, MeritFunction
-
-_MAX_TRIALS = 1000
 
 
 class Frame(NamedTuple):
@@ -67,10 +66,10 @@ def _solve_subproblem(curvature: Array, gradient: Array, radius: Array, noise: A
     slopes = gradient @ vectors
     top = jnp.maximum(jnp.max(jnp.abs(eigenvalues)), 1e-200)
     # Along a ridge both are rounding errors, and their ratio would be a step of any length.
-    flat = jnp.abs(eigenvalues) < 1e-13 * top
+    flat = jnp.abs(eigenvalues) < limits.FLAT_EIGENVALUE * top
     slopes = jnp.where(flat & (jnp.abs(slopes) < noise), 0.0, slopes)
     saddle = (eigenvalues[0] < 0) & ~flat[0]
-    shifted = jnp.maximum(eigenvalues - jnp.where(saddle, eigenvalues[0], 0.0), 1e-15 * top)
+    shifted = jnp.maximum(eigenvalues - jnp.where(saddle, eigenvalues[0], 0.0), limits.LEAST_EIGENVALUE * top)
 
     def tighten(_: int, damping: Array) -> Array:
         step = slopes / (shifted + damping)
@@ -113,32 +112,31 @@ def climb(merit: MeritFunction, start: Array, frame: Frame, caution: Array, acti
 
         # Near the top the value's rounding error exceeds the gain, and the gradient has to judge.
         fall = steepness(new, state.trial) / steepness(old.local, old.u)
-        lost = state.expected < 1e-11 * magnitude
+        lost = state.expected < limits.LOST_GAIN * magnitude
         per_row = magnitude / objective.count
-        close = state.expected < 1e-3 * (jnp.minimum(per_row, 1.0) if objective.program.is_likelihood else per_row)
-        by_gradient = (lost & (fall < 1) & (gain > -1e-9 * magnitude)) | (
-            close & (fall < 0.1) & (gain > -1e-3 * per_row)
-        )
+        unit = jnp.minimum(per_row, 1.0) if objective.program.is_likelihood else per_row
+        close = state.expected < limits.SMALL_GAIN * unit
+        by_gradient = lost & (fall < 1) & (gain > -limits.SAME_VALUE * magnitude)
+        by_gradient |= close & (fall < limits.GRADIENT_FALL) & (gain > -limits.SMALL_GAIN * per_row)
         ratio = jnp.where(by_gradient, 1.0, jnp.where(lost, 0.0, gain / state.expected))
-        accepted = state.running & finite & (first | (ratio > 1e-4))
+        accepted = state.running & finite & (first | (ratio > limits.ACCEPT_RATIO))
 
-        bend = jnp.abs(diagonal(new.curvature))
-        slope = new.gradient @ directions
+        diagonals, slope = jnp.abs(diagonal(new.curvature))[None, :], new.gradient @ directions
         # Scales that a maximand without curvature of its own in some direction still has.
-        across = jnp.max(jnp.where(bend[None, :] > 0, new.curvature * (new.curvature / bend[None, :]), 0.0), 1)
-        own = jnp.sqrt(jnp.maximum(jnp.maximum(bend, across), slope**2 / (4 * new.magnitude + 1e-300)))
+        across = jnp.max(jnp.where(diagonals > 0, new.curvature * (new.curvature / diagonals), 0.0), 1)
+        own = jnp.sqrt(jnp.maximum(jnp.maximum(diagonals[0], across), slope**2 / (4 * new.magnitude + 1e-300)))
         # Scales met where the function was vastly larger, as after a start that overflows exp, are forgotten.
-        fade = jnp.where(first | frame.whitened, 1.0, jnp.sqrt(jnp.clip(new.magnitude / magnitude, 1e-4, 1.0)))
-        fade = jnp.where(accepted & (new.magnitude > 0), fade, 1.0)
+        fade = jnp.sqrt(jnp.clip(new.magnitude / magnitude, limits.FASTEST_FADE, 1.0))
+        fade = jnp.where(accepted & (new.magnitude > 0) & ~first & ~frame.whitened, fade, 1.0)
         steepest = jnp.where(first, jnp.where(frame.whitened, 1.0, own), jnp.maximum(fade * old.steepest, own))
         unknown = 1e-3 * jnp.sqrt(new.magnitude + 1e-200) / jnp.where(start == 0, 1.0, jnp.abs(start))
         steepest = jnp.where(steepest > 0, steepest, unknown)
-        drift = jnp.where(~first & (gain > 1e-11 * magnitude), state.trial - old.u, old.drift)
+        drift = jnp.where(~first & (gain > limits.LOST_GAIN * magnitude), state.trial - old.u, old.drift)
         roamed = jnp.maximum(old.roamed, jnp.abs(state.trial - start))
         best = batching.choose(accepted, Climb(state.trial, new, drift, steepest, roamed), old)
 
-        grown = jnp.where(ratio > 0.75, jnp.maximum(state.radius, 2.5 * state.length), state.radius)
-        radius = jnp.where(accepted & (ratio > 0.25), grown, jnp.where(accepted, 0.5, 0.25) * state.length)
+        grown = jnp.where(ratio > limits.GROW_RATIO, jnp.maximum(state.radius, 2.5 * state.length), state.radius)
+        radius = jnp.where(accepted & (ratio > limits.KEEP_RATIO), grown, jnp.where(accepted, 0.5, 0.25) * state.length)
         radius = jnp.where(first, caution * jnp.sqrt(new.magnitude) + 1e-150, fade * radius)
 
         u, local = best.u, best.local
@@ -149,17 +147,17 @@ def climb(merit: MeritFunction, start: Array, frame: Frame, caution: Array, acti
             barrier = directions.T @ (push[:, None] * directions)
             curvature, scale = curvature + barrier, jnp.sqrt(scale**2 + diagonal(barrier))
         scale = jnp.where(frame.whitened | frame.free, scale, 1.0)
-        noise = 1e-9 * jnp.sqrt(local.magnitude)
+        noise = limits.FLAT_SLOPE * jnp.sqrt(local.magnitude)
         step = _solve_subproblem(curvature / scale[:, None] / scale[None, :], slope / scale, radius, noise)
         trial = u + directions @ (step / scale)
         if chart.bounded.any():
-            lowest = jnp.where(np.isfinite(chart.lower), chart.lower + 1e-3 * (u - chart.lower), -np.inf)
-            highest = jnp.where(np.isfinite(chart.upper), chart.upper - 1e-3 * (chart.upper - u), np.inf)
+            lowest = jnp.where(np.isfinite(chart.lower), chart.lower + limits.BOUND_MARGIN * (u - chart.lower), -np.inf)
+            highest = jnp.where(np.isfinite(chart.upper), chart.upper - limits.BOUND_MARGIN * (chart.upper - u), np.inf)
             trial = jnp.clip(trial, lowest, highest)
         taken = frame.inverse @ (trial - u)
         expected = slope @ taken - 0.5 * taken @ local.curvature @ taken
 
-        still = jnp.all(trial == u) | (jnp.abs(expected) <= 1e-29 * local.magnitude) | ~jnp.isfinite(expected)
+        still = jnp.all(trial == u) | (jnp.abs(expected) <= limits.NO_GAIN * local.magnitude) | ~jnp.isfinite(expected)
         stalled = ~accepted & (first | (lost & (state.expected > 0)))
         running = state.running & ~still & ~stalled
         return _State(best, trial, expected, jnp.linalg.norm(step), radius, state.trials + 1, running)
@@ -167,7 +165,7 @@ def climb(merit: MeritFunction, start: Array, frame: Frame, caution: Array, acti
     zeros, zero = jnp.zeros_like(start), jnp.zeros(())
     blank = Climb(start, Expansion(zero - np.inf, zero, zeros, jnp.outer(zeros, zeros)), zeros, zeros + 1, zeros)
     return lax.while_loop(
-        lambda state: (state.trials < _MAX_TRIALS) & batching.any_in_batch(state.running),
+        lambda state: (state.trials < limits.MAX_TRIALS) & batching.any_in_batch(state.running),
         advance,
         _State(blank, start, zero + 1, zero, zero, jnp.array(0), active),
     ).best

@@ -11,12 +11,18 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.stats import norm
 
+from .._compiling import batching
 from .._compiling.staging import is_traced, staged
+from .._functions.stable import smooth
 from .._inputs.arguments import whole_number
 from .._inputs.data import Table, list_rows
 from .._inputs.domains import positive
 from .._solving.cases import ABSENT
 from .._solving.problems import Joint
+
+# If the linear predictor spans more than this, the cube of a risk set's sum could underflow beside the largest. The
+# sums are then rescaled row by row, which is slower.
+_WIDE_RANGE = 100.0
 
 
 def _series(data: Any, response: str | None) -> Array:
@@ -137,26 +143,41 @@ def _run_ends(keys: list[Array]) -> tuple[Array, Array]:
     return first, lax.cummin(jnp.where(jnp.append(breaks, True), rows, n), reverse=True)
 
 
+@smooth
+def _running_sums(index: Array, weights: Array) -> tuple[Array, Array]:
+    """The running sums of weights·exp(index), as s and m with sum = s·exp(m). No s underflows."""
+    still = lax.stop_gradient(index)
+    wide = batching.any_in_batch(jnp.max(still) - still[0] > _WIDE_RANGE)
+    shift = lax.cond(wide, lax.cummax, lambda x: jnp.full_like(x, jnp.max(x)), still)
+
+    def rescaling(terms: Array) -> Array:
+        step = lambda total, row: (row[0] * total + row[1],) * 2
+        return lax.scan(step, jnp.zeros(()), (jnp.exp(-jnp.diff(shift, prepend=shift[:1])), terms))[1]
+
+    return lax.cond(wide, rescaling, jnp.cumsum, weights * jnp.exp(index - shift)), shift
+
+
 def _cox_terms(columns: tuple[str, str, str], ties: str, theta: Any, data: Any, weights: Array) -> Array:
     time, event, x = (data[name] for name in columns)
     index = x @ theta["beta"] if x.ndim > 1 else x * jnp.reshape(theta["beta"], ())
-    # The likelihood ignores a shift. The first keeps the Hessian's digits, and the second prevents overflow.
+    # The likelihood ignores a shift, and this one keeps the Hessian's digits.
     index = index - jnp.mean(index)
-    index = index - lax.stop_gradient(jnp.max(index))
 
     # Latest first, and at each time the events last, so that every risk set is a leading run of rows.
     counted = (event != 0) & (weights > 2 * ABSENT * jnp.max(weights))
     _, dead, order = lax.sort((-time, counted, jnp.arange(len(time))), num_keys=2)
     first, last = _run_ends([time[order], dead])
-    running = jnp.cumsum((weights * jnp.exp(index))[order])
+    running, shift = _running_sums(index[order], weights[order])
     at_risk = running[last]
     if ties == "efron":
         count = last - first + 1
-        survivors, left = jnp.append(0.0, running)[first], (last - jnp.arange(len(time)) + 1) / count
+        survivors = jnp.append(0.0, running)[first] * jnp.exp(jnp.append(shift[0], shift)[first] - shift[last])
+        left = (last - jnp.arange(len(time)) + 1) / count
         logs = jnp.log(jnp.where(dead, survivors * (1 - left) + at_risk * left, 1.0))
         logs = jax.ops.segment_sum(logs, first, len(time), indices_are_sorted=True)[first] / count
     else:
         logs = jnp.log(jnp.where(dead, at_risk, 1.0))
+    logs = logs + shift[last]
     place = jnp.zeros_like(order).at[order].set(jnp.arange(len(time)), unique_indices=True)
     return jnp.where(event * (event - 1) == 0, 0.0, np.nan) + jnp.where(counted, index - logs[place], 0.0)
 
