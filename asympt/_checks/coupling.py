@@ -88,7 +88,7 @@ def _changed(objective: Objective, theta: Array, samples: list[list[Array]]) -> 
     return present[None, :] & ~(jnp.abs(values[1:] - values[:1]) <= _ROUNDING * (size + jnp.mean(size))[None, :])
 
 
-def _differ(objective: Objective, first: Array, second: Array) -> Array:
+def _differ(objective: Objective, first: np.ndarray, second: np.ndarray) -> Array:
     """Whether the rows `first` differ from the rows `second`."""
     columns = (jnp.asarray(column).reshape(len(column), -1) for column in objective.columns)
     return jnp.any(jnp.stack([jnp.any(column[first] != column[second], 1) for column in columns]), 0)

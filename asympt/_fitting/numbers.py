@@ -65,7 +65,7 @@ def finish(method: Method, task: Task, outcome: Outcome, covariance: Covariance,
     provisional = jnp.array(False)
     if covariance.groupings():
         doubtful = may_lack_variance(task, solution, covariance, variance, _zeroes_lone_scores(method))
-        doubtful &= estimate_is_valid(solution.status)
+        doubtful &= estimate_is_valid(solution.status) & (solution.status != Status.NOT_REGULAR.value)
 
         def examined() -> tuple[Array, Array]:
             found = examine(task, solution, covariance)

@@ -63,7 +63,7 @@ def _deviations(theta: Array, replicates: Array) -> tuple[Array, Array]:
 
 
 @staged
-def summarise(theta: Array, replicates: Array, status: Array, invalid: Array) -> dict[str, Array]:
+def summarise(theta: Array, replicates: Array | np.ndarray, status: Array, invalid: Array) -> dict[str, Any]:
     """The fields of a `Bootstrap` that follow from its replicates. The `invalid` parameters get no errors."""
     used = jnp.all(jnp.isfinite(replicates), 1)
     count, replicates = jnp.sum(used), jnp.where(used[:, None], replicates, np.nan)

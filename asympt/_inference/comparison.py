@@ -68,7 +68,7 @@ def _cut(covariance: Robust, objective: Objective) -> Robust:
     """`covariance` for an objective that is padded to another length."""
     if not isinstance(covariance, BoundCluster):
         return covariance
-    return jax.tree.map(lambda codes: jnp.resize(codes, objective.length), covariance)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda codes: jnp.resize(codes, (objective.length,)), covariance)  # type: ignore[no-any-return]
 
 
 def _sum_variance(subjects: Sequence[Fitted], rows: Sequence[Array], centre: bool) -> tuple[Array, Variance]:
@@ -81,7 +81,7 @@ def _sum_variance(subjects: Sequence[Fitted], rows: Sequence[Array], centre: boo
 
 
 @staged
-def _hausman(subjects: tuple[Fitted, Fitted], positions: tuple[Array, Array]) -> Test:
+def _hausman(subjects: tuple[Fitted, Fitted], positions: tuple[np.ndarray, np.ndarray]) -> Test:
     pairs = list(zip(subjects, positions, strict=True))
     rows = [influence(s.task, s.solution)[:, p] for s, p in pairs]
     found, objective = _sum_variance(subjects, rows, False)[1], subjects[0].task.objective
@@ -163,7 +163,9 @@ def _vuong(subjects: tuple[Fitted, Fitted], correction: str, alternative: str) -
     total, found = _sum_variance(subjects, rows, True)
     objective, extra = subjects[0].task.objective, subjects[0].task.free_count - subjects[1].task.free_count
     # The corrections are those of `Fit.aic` and `Fit.bic`, which scale sampling weights to the effective n.
-    n = objective.mass**2 / jnp.sum(objective.meat_weights) if objective.sampling else objective.count
+    n = objective.count
+    if objective.sampling and objective.weights is not None:
+        n = objective.mass**2 / jnp.sum(objective.weights**2)
     per_parameter: Any = {"none": 0.0, "aic": 1.0, "bic": jnp.log(n) / 2}[correction]
     sd, size = jnp.sqrt(found.matrix[0, 0]), jnp.sqrt(objective.gram(rows[0])[0, 0])
     statistic = (total[0] - extra * per_parameter * objective.mass / n) / sd

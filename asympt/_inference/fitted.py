@@ -110,7 +110,11 @@ class Fitted:
         task = self.task._replace(start=start)
         numbers = finish(method, self.task, Outcome(audited(task, solve(task)), task.whitener), self.covariance)
         code = jnp.where(estimate_is_valid(self.code), numbers.code, self.code)
-        errors = {"cov": numbers.cov, "se": numbers.flat_se, "without_variance": numbers.without_variance}
+        errors: dict[str, Any] = {
+            "cov": numbers.cov,
+            "se": numbers.flat_se,
+            "without_variance": numbers.without_variance,
+        }
         return dataclasses.replace(self, solution=numbers.solution, code=code, **errors)
 
     def lacks_variance(self, restriction: Restriction) -> Array:

@@ -101,7 +101,11 @@ def _plain_wald(
         basis, triangle = jnp.linalg.qr(tested.axes.T)
         if len(triangle) == count:
             gap = jax.scipy.linalg.solve_triangular(triangle, gap, trans="T")
-            variance = jnp.eye(count) if spread.core is None else sandwich(basis.T, spread.core)
+            variance = jnp.eye(count)
+            if spread.core is not None:
+                # A combination whose variance cancels has none.
+                core = Spread.of(spread.core, jnp.sqrt(jnp.abs(diagonal(spread.core))))
+                variance = core.through(basis.T)[0].matrix()
             distinct = jnp.abs(diagonal(triangle)) > _DISTINCT * jnp.linalg.norm(tested.axes, axis=1)
             variance = jnp.where(jnp.all(distinct), variance, jnp.nan)
     elif count > 1:
