@@ -117,7 +117,8 @@ def _guards(
     # A condition may be computed after its branch, so all are computed beforehand. The compiler merges the copies.
     interpret(jaxpr, args, record)
     uses: dict[Any, list[_Taken | None]] = {var: [None] for var in jaxpr.jaxpr.outvars if not isinstance(var, Literal)}
-    edges, taken_of = [], {}
+    taken_of: dict[Any, _Taken | None] = {}
+    edges = []
     for eqn in reversed(jaxpr.jaxpr.eqns):
         operands, result = facts[id(eqn)]
         later = [use for var in eqn.outvars for use in uses.get(var, [])]

@@ -46,6 +46,8 @@ class _Value(NamedTuple):
     factors: frozenset[int] = frozenset()
     signed: "_Value | None" = None
     literal: float | None = None
+    # For a condition, the values whose signs it tests.
+    tested: tuple["_Value", ...] = ()
     # The state of a loop, and all that is made from it, is out of reach.
     known: bool = True
 
@@ -59,13 +61,16 @@ class _Finder:
     def __init__(self, real: bool) -> None:
         self._real, self._numbers = real, itertools.count()
         self._found: list[_Value] = []
+        self._tested: list[_Value] = []
         self._divisors: set[int] = set()
 
     def gaps(self, trace: Trace, args: Sequence[Any]) -> list[_Value]:
         shared = 1 + len(trace.constants) + trace.captured_count
         self._call(trace.jaxpr, [_Value(x, i == 0, i >= shared) for i, x in enumerate(args)])
         # Rows are compared for many reasons. Only one that guards a division has a limit to stand in for.
-        return [gap for gap in self._found if not gap.by_row or gap.factors & self._divisors]
+        # The same goes for tests of a sign, as in `where(alpha > 0, log1p(alpha·mu)/alpha, mu)`.
+        found = [gap for gap in self._found if not gap.by_row or gap.factors & self._divisors]
+        return found + [gap for gap in self._tested if gap.factors & self._divisors]
 
     def _call(self, jaxpr: AnyJaxpr, args: Sequence[_Value]) -> list[_Value]:
         def constant(value: Any, aval: Any) -> _Value:
@@ -81,6 +86,9 @@ class _Finder:
         self._look_inside(eqn, values)
         if name == "div" or (name == "integer_pow" and eqn.params["y"] < 0):
             self._divisors |= values[-1].factors
+        # A branch that is not finite marks the end of the parameter space, and is no limit.
+        if name in ("select_n", "cond") and all(np.isfinite(value.literal or 0.0) for value in values[1:]):
+            self._tested += values[0].tested
         if not all(value.known for value in values):
             return [_UNKNOWN] * len(eqn.outvars)
         if len(values) == 2 and getattr(eqn.invars[0].aval, "dtype", None) == np.float64:
@@ -91,10 +99,13 @@ class _Finder:
         moving = name != "stop_gradient" and any(value.moving for value in values)
         inherited = [value.factors for value in values if name in _MULTIPLYING]
         factors = frozenset([next(self._numbers)]).union(*inherited) if moving else frozenset()
+        tested = tuple(gap for value in values if name in ("and", "or", "not") for gap in value.tested)
+        if name in ("lt", "le", "gt", "ge") and any(value.literal == 0 for value in values):
+            tested = tuple(value for value in values if value.moving and not value.by_row)
         is_size = name in ("abs", "square") or (name == "integer_pow" and eqn.params["y"] == 2)
         by_row, signed = any(value.by_row for value in values), values[0] if is_size else None
         return [
-            _Value(x, moving and getattr(var.aval, "dtype", None) == np.float64, by_row, factors, signed)
+            _Value(x, moving and getattr(var.aval, "dtype", None) == np.float64, by_row, factors, signed, tested=tested)
             for x, var in zip(arrays, eqn.outvars, strict=True)
         ]
 

@@ -121,7 +121,7 @@ def _differenced(fn: Function) -> Function:
             return _RELATIVE_STEP / jnp.where(speed > 0, speed, 1.0)
 
         # An argument's size tells its scale, unless it happens to be near 0. So a scale of at least 1 is tried first.
-        steps = jnp.outer(jnp.stack([step_for(1.0), step_for(1e-100)]), np.array([1.0, -1.0, 2.0, -2.0]))
+        steps = jnp.outer(jnp.stack([step_for(1.0), step_for(1e-100)]), jnp.array([1.0, -1.0, 2.0, -2.0]))
         around = lax.map(lambda step: partial(*(args[i] + step * tangents[i] for i in moving)), steps.ravel())
 
         def slope(value: Array, found: Array) -> Array:

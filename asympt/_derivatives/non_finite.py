@@ -10,6 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from .._jaxprs.calls import plain_call
+from .._jaxprs.elementwise import MOVES
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret
 from .._numerics.linalg import irregular
 
@@ -27,10 +28,16 @@ _CAUSES = {
     "select_n": "a value outside the function's range",
 }
 _CAUSES_IN_DERIVATIVES = {"sqrt": "the square root of zero", "pow": "a power of zero"}
+_ARITHMETIC = MOVES | {"add", "sub", "neg", "mul", "div", "sqrt", "pow", "square", "integer_pow", "stop_gradient"}
+_ARITHMETIC |= {"dot_general", "reduce_sum", "convert_element_type"}
 
 
 class Fault(NamedTuple):
-    """An operation in `words`. If it is `moving`, it depends on θ, and the `operands` are those that it failed on."""
+    """An operation in `words`. If it is `moving`, it depends on θ.
+
+    `operands` are the moving ones that it failed on, if they are plain arithmetic in θ: such a one that is the same at
+    two θ is the same at all.
+    """
 
     words: str
     moving: bool
@@ -38,12 +45,16 @@ class Fault(NamedTuple):
 
 
 class _Value(NamedTuple):
-    """An array and, if they are followed, its first two derivatives along one direction."""
+    """An array and, if they are followed, its first two derivatives along one direction.
+
+    It is `plain` if θ reaches it by arithmetic alone, with no branch, and no function that could underflow.
+    """
 
     array: Any
     moving: bool = False
     derivatives: tuple[Any, ...] = ()
     fault: Fault | None = None
+    plain: bool = True
 
 
 def _is_float(x: Any) -> bool:
@@ -76,20 +87,23 @@ def _run(jaxpr: AnyJaxpr, args: Sequence[_Value], line: str) -> list[_Value]:
             blamed = [values[1 + int(case)] for case in np.unique(values[0].array)]
         inherited = next((value.fault for value in blamed if value.fault), None)
         moving = any(value.moving for value in values)
+        plain = all(value.plain for value in values) and (name in _ARITHMETIC or not moving)
+        if inherited and name == "select_n" and values[0].moving:
+            inherited = Fault(inherited.words, True, [])
 
         def result(array: Any, *derivatives: Any) -> _Value:
             bad = ~np.isfinite(np.array([array, *derivatives])) if _is_float(array) else np.zeros(1, bool)
             if inherited or not bad.any():
-                return _Value(array, moving, derivatives, inherited if bad.any() else None)
+                return _Value(array, moving, derivatives, inherited if bad.any() else None, plain)
             called = eqn.params["name"] if name == "custom_jvp_call" else name
             words = (_CAUSES if bad[0].any() else _CAUSES_IN_DERIVATIVES).get(name, f"`{called}`")
             words += f", at {here}" if here else ""
             if name == "select_n":
                 # A condition may hold for many θ and still not for all.
-                return _Value(array, moving, derivatives, Fault(words, values[0].moving, []))
-            operands = [np.asarray(value.array) for value in values if value.moving]
+                return _Value(array, moving, derivatives, Fault(words, values[0].moving, []), plain)
+            operands = [np.asarray(value.array) for value in values if value.moving and value.plain]
             failed = [x[bad.any(0)] if x.shape == bad.shape[1:] else x for x in operands]
-            return _Value(array, moving, derivatives, Fault(words, moving, failed))
+            return _Value(array, moving, derivatives, Fault(words, moving, failed), plain)
 
         return [result(*found) for found in _with_derivatives(eqn, values)]
 

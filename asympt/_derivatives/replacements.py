@@ -39,7 +39,7 @@ _TOTAL_TOLERANCE = 1e-6
 
 
 @smooth
-def _nan_below(x: Array, limit: Array) -> Array:
+def _nan_below(x: Array, limit: Array | float) -> Array:
     """0, or NaN for an x below `limit`, to be added to a function that has no meaning there."""
     return jnp.where(x < limit, np.nan, 0.0)
 

@@ -20,7 +20,7 @@ from .._jaxprs.calls import plain_call
 from .._jaxprs.elementwise import MOVES, is_elementwise
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret, opened
 from .._jaxprs.markers import is_held_constant
-from .._jaxprs.origins import located
+from .._jaxprs.origins import is_special_function, located
 
 # What an element is stuck at. EITHER is 0 or ∞, by the sign of something that moves.
 ZERO, INFINITE, EITHER = "zero", "infinite", "either"
@@ -43,6 +43,8 @@ _LINEAR = frozenset({"neg", "abs", "convert_element_type", "add", "add_any", "su
 _SINGULAR_AT_ZERO = frozenset(
     {"sqrt", "cbrt", "rsqrt", "log", "pow", "igamma", "igammac", "regularized_incomplete_beta"}
 )
+# JAX's special functions that are 0 with their first argument, and have no derivative there.
+_ZERO_AT_ZERO = ("xlogy", "xlog1py", "_xlogx")
 # These make ∞ of finite numbers that data are likely to hold.
 _WITH_POLES = frozenset({"log", "log1p", "div", "rsqrt", "pow", "atanh", "erf_inv", "custom_jvp_call"})
 
@@ -66,7 +68,7 @@ def _smooth_hold(mask: Array, x: Array) -> Array:
 
 
 def is_hold(eqn: JaxprEqn) -> bool:
-    return bool(eqn.params.get("name") == _smooth_hold.__name__)
+    return bool(eqn.params.get("name") == "_smooth_hold")
 
 
 class _Tracker:
@@ -133,6 +135,8 @@ class _Tracker:
             return [_Value(x, True, {}) for x in self._bind(eqn, values)]
         values = [self.cleaned(value) for value in values]
         results = self._bind(self._with_holds_inside(eqn, values), values)
+        if ZERO in values[0].stuck and any(is_special_function(eqn, name) for name in _ZERO_AT_ZERO):
+            return [self._held(_Value(results[0], True, {}), [values[0].stuck[ZERO]])]
         return [_Value(x, True, self._zero_sums(eqn, values) if is_float else {}) for x in results]
 
     def _fixed_results(self, eqn: JaxprEqn, values: list[_Value]) -> list[_Value]:
@@ -190,15 +194,16 @@ class _Tracker:
                     taken.append(kind)
             operands.append(self.cleaned(value, taken))
         if name in ("add", "add_any", "sub", "max", "min") and all(ZERO in value.stuck for value in values):
-            passed[ZERO] = [self._both(ZERO, *operands, shape)]
+            passed[ZERO] = [self._both(ZERO, operands, shape)]
         if name == "clamp" and ZERO in values[0].stuck and ZERO in values[1].stuck:
-            passed[ZERO] = [self._both(ZERO, *operands[:2], shape)]
+            passed[ZERO] = [self._both(ZERO, operands[:2], shape)]
         if name == "clamp" and INFINITE in values[1].stuck and INFINITE in values[2].stuck:
-            passed[INFINITE] = [self._both(INFINITE, *operands[1:], shape)]
+            passed[INFINITE] = [self._both(INFINITE, operands[1:], shape)]
         stuck = {kind: self._any_of(parts, shape) for kind, parts in passed.items()}
         return self._held(_Value(self._bind(eqn, operands)[0], True, stuck), ended)
 
-    def _both(self, kind: str, a: _Value, b: _Value, shape: Sequence[int]) -> _Stuck:
+    def _both(self, kind: str, pair: Sequence[_Value], shape: Sequence[int]) -> _Stuck:
+        a, b = pair
         both = lambda: jnp.broadcast_to(a.stuck[kind].mask, shape) & jnp.broadcast_to(b.stuck[kind].mask, shape)
         return _Stuck(self._compute(both))
 

@@ -28,10 +28,12 @@ def located(rule: Rule[T]) -> Rule[T]:
     return in_place
 
 
-def _callers(eqn: JaxprEqn, count: int | None = _NEARBY) -> list[tuple[str, str]]:
+def _callers(eqn: JaxprEqn, count: int = _NEARBY) -> list[tuple[str, str]]:
     """The file and the function of the innermost frames in which the equation was traced."""
     traceback = eqn.source_info.traceback
-    frames = [] if traceback is None else traceback.frames[:count]
+    if traceback is None:
+        return []
+    frames = traceback.frames[:count]
     return [(frame.file_name.replace("\\", "/"), frame.function_name) for frame in frames]
 
 

@@ -96,5 +96,5 @@ def out_of_noise(merit: MeritFunction, u: Array, local: Expansion, active: Array
         levelled = (level > 1) & (jnp.abs(values[0] - before) <= limits.LEVELLED * size)
         return waiting.at[i].set(waiting[i] & ~done), jnp.where(done, 0, level + 1), values[0], levelled, point
 
-    first = near, jnp.array(0), jnp.zeros(()), jnp.array(False), u
+    first: tuple[Array, ...] = near, jnp.array(0), jnp.zeros(()), jnp.array(False), u
     return lax.while_loop(lambda state: batching.any_in_batch(jnp.any(state[0])), advance, first)[-1]

@@ -62,6 +62,10 @@ class Stencil(NamedTuple):
     one_sided: Array
 
 
+def _row(table: np.ndarray, one_sided: Array) -> Array:
+    return jnp.where(one_sided, table[1], table[0])
+
+
 def _bounds(program: Program) -> tuple[np.ndarray, np.ndarray]:
     """The bounds on θ itself."""
     chart = program.chart
@@ -85,8 +89,8 @@ def _step_along(program: Program, probe: Probe, theta: Array, axis: Array, wante
 
     def is_cubic(step: Array) -> Array:
         move, one_sided = _oriented(program, theta, step * axis)
-        values = lax.map(lambda node: probe(theta + node * move).ravel(), jnp.where(one_sided, *_NODES[::-1]))
-        first, second, fourth = jnp.sum(jnp.abs(jnp.where(one_sided, *_DIFFERENCES[::-1]) @ values), 1)
+        values = lax.map(lambda node: probe(theta + node * move).ravel(), _row(_NODES, one_sided))
+        first, second, fourth = jnp.sum(jnp.abs(_row(_DIFFERENCES, one_sided) @ values), 1)
         size = jnp.sum(jnp.abs(values[1]))
         flat = fourth <= _FLATNESS * second + 64 * EPS * size
         return flat & (fourth <= _ACCURACY * size) & (first + second < 0.1 * size)
@@ -149,10 +153,10 @@ def interpolated(stencil: Stencil, theta: Array, fn: Callable[[Array], T]) -> T:
     """`fn(theta)`, a pytree of floats, by way of the stencil. `fn` is compiled once, and away from it run once."""
     fn, shapes = trace_once(fn, theta)
     blank = jax.tree.map(jnp.zeros_like, shapes)
-    nodes = jnp.where(stencil.near, jnp.where(stencil.one_sided, *_NODES[::-1, :4]), 0.0)
+    nodes = jnp.where(stencil.near, _row(_NODES[:, :4], stencil.one_sided), 0.0)
     wanted = batching.any_in_batch(stencil.near) | (np.arange(len(nodes)) == 0)
     around = lax.map(lambda x: lax.cond(x[1], lambda: fn(theta + x[0] * stencil.move), lambda: blank), (nodes, wanted))
-    weights = jnp.where(stencil.one_sided, *_AT_CENTRE[::-1])
+    weights = _row(_AT_CENTRE, stencil.one_sided)
     return jax.tree.map(lambda x: jnp.where(stencil.near, jnp.tensordot(weights, x, 1), x[0]), around)
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from .._inputs.domains import Counts, Finite, Interval
 from .._integration.axis import locate
+from .._jaxprs.markers import held_constant
 from .._laws.model import Model
 from ..special import log1mexp
 from ._ready import RowFunction, cell, with_cell
@@ -28,12 +29,17 @@ LogDensity = Callable[[Array], Array]
 
 def _log_sum(logf: LogDensity, frozen: LogDensity, x: Array, log_weights: Array, chosen: Array) -> Array:
     """log Σ weights·f(x) over the chosen points. `frozen` is `logf` without derivatives."""
-    terms = jax.vmap(frozen)(x) + log_weights
-    terms = jnp.where(jnp.isfinite(terms), terms, -np.inf)
-    top = jnp.max(jnp.where(chosen, terms, -np.inf))
-    # A point that does not matter may have NaN derivatives, so it is moved to the heaviest.
-    matters = chosen & (terms > top - 45)
-    logs = jax.vmap(logf)(jnp.where(matters, x, x[jnp.argmax(terms)])) + log_weights
+
+    def choose() -> tuple[Array, Array, Array]:
+        terms = jax.vmap(frozen)(x) + log_weights
+        terms = jnp.where(jnp.isfinite(terms), terms, -np.inf)
+        top = jnp.max(jnp.where(chosen, terms, -np.inf))
+        # A point that does not matter may have NaN derivatives, so it is moved to the heaviest.
+        matters = chosen & (terms > top - 45)
+        return top, matters, jnp.where(matters, x, x[jnp.argmax(terms)])
+
+    top, matters, points = held_constant(choose)
+    logs = jax.vmap(logf)(points) + log_weights
     total = jnp.sum(jnp.where(matters, jnp.exp(jnp.where(matters, logs - top, 0.0)), 0.0))
     return top + jnp.log(jnp.where(jnp.any(matters), total, 1.0))
 
@@ -66,9 +72,9 @@ def _summed_tail(model: Model, side: int, theta: Any, row: Any) -> Array:
         left = model.support.values <= limit
         below, above = (jnp.log(jnp.sum(jnp.where(part, masses, 0.0))) for part in (left, ~left))
     else:
-        x, log_weights = _points(model.support, frozen, limit)
+        x, log_weights = held_constant(lambda: _points(model.support, frozen, limit))
         below, above = (_log_sum(logf, frozen, x, log_weights, part) for part in (x <= limit, x > limit))
-    spoiler = jnp.where(jnp.abs(lax.stop_gradient(jnp.exp(below) + jnp.exp(above)) - 1) <= _TOLERANCE, 0.0, np.nan)
+    spoiler = held_constant(lambda: jnp.where(jnp.abs(jnp.exp(below) + jnp.exp(above) - 1) <= _TOLERANCE, 0.0, np.nan))
     return (below, above)[side] + spoiler
 
 

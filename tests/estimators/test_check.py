@@ -51,7 +51,9 @@ def test_derivative_that_is_wrong_everywhere():
 
 
 def test_derivative_that_is_wrong_only_at_the_point():
-    problem = ap.Equations(lambda lam, y: jnp.where(lam == 0, jnp.log(y), jnp.expm1(lam * jnp.log(y)) / lam) - 1)
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvps(lambda move, _, x: jnp.where(x == 0, 0.0, move))
+    problem = ap.Equations(lambda lam, y: jnp.exp(identity(lam)) - y)
     assert "Nearby they agree" in ap.check(problem, Y, 0.0)["derivatives"].detail
     assert ap.check(problem, Y, 0.5).ok
 

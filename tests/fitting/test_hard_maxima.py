@@ -95,6 +95,7 @@ def test_cox_terms_when_the_predictor_spans_thousands(ties):
         (lambda t, y: t * jnp.log(y), r"is not finite in row 1\..*log of a number.*hard_maxima.*will not help"),
         (lambda t, y: jnp.log(t * y), r"is not finite in row 1\..*will not help"),
         (lambda t, y: jnp.log(y + 0.5 - t), r"is not finite at `init`, in row 1\..*log of a number"),
+        (lambda t, y: jnp.log(jax.lax.erfc(20 * (2 * t - y))), r"is not finite at `init`, in row 1\."),
         (lambda t, y: jnp.sqrt(y + 1 - t), r"derivatives are not at `init`, in row 1\..*square root of zero"),
         (lambda t, y: jnp.arccos(1 - y * t / 9), r"derivatives are not in row 1\..*`acos`.*will not help"),
     ],

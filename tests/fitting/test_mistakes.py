@@ -43,7 +43,7 @@ START = {"mu": 0, "sigma": 1}
         (normal, Y, {"mu": "a", "sigma": 1}, "real numbers"),
         (normal, Y, {"mu": np.nan, "sigma": 1}, "mu is nan"),
         (lambda t, y: -((y.astype("float32") - t) ** 2), Y, 0, "float32"),
-        (lambda t, y: jnp.log(y - 1) - (y - t) ** 2, Y, 0, "not finite at `init`, in row 0"),
+        (lambda t, y: jnp.log(y - 1) - (y - t) ** 2, Y, 0, "not finite in row 0.*will not help"),
     ],
 )
 def test_mistake_in_the_model_or_data(logpdf, data, init, match):

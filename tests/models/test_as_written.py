@@ -1,9 +1,11 @@
 """Functions whose derivatives JAX alone lacks or gets wrong, against closed forms and finite differences."""
 
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 from jax.experimental.ode import odeint
 from jax.scipy import special, stats
@@ -11,6 +13,8 @@ from numpy.testing import assert_allclose
 
 import asympt as ap
 from asympt._fitting.information import objective_at
+from asympt._jaxprs import origins
+from asympt._jaxprs.interpreter import equations
 
 THETA = np.array([1.3, 0.7])
 Y = np.array([0.0, 0.5, 2.0])
@@ -31,7 +35,7 @@ def assert_derivatives_of(found, total, theta=THETA, rtol=1e-5):
         assert_allclose(ours, expected, rtol=rtol, atol=1e-6)
 
 
-def _stuck(t, y, xp, normal_cdf, gamma_cdf):
+def _stuck(t, y, xp, normal_cdf, gamma_cdf, xlogy):
     upper = xp.where(y > 1, np.inf, y)
     return (
         xp.exp(-((y / t[0]) ** t[1]))
@@ -41,6 +45,7 @@ def _stuck(t, y, xp, normal_cdf, gamma_cdf):
         + 1 / (1 + (y / t[0]) ** -t[1])
         + 1 / (1 + xp.exp(t[0] * t[1] + upper))
         + gamma_cdf(y, 0.5, scale=t[0])
+        + xlogy(t[0] * y, t[1] * y)
         + xp.logaddexp(xp.log(t[0] * y), t[1])
         + xp.where(y > 0, xp.log(y) * xp.log(y * t[1]), 0.0)
     )
@@ -48,11 +53,11 @@ def _stuck(t, y, xp, normal_cdf, gamma_cdf):
 
 @pytest.mark.parametrize("path", ["row-wise", "whole sample", "loop"])
 def test_limits_of_zero_and_infinity_and_branches_not_taken(path):
-    term = lambda t, y: _stuck(t, y, jnp, stats.norm.cdf, stats.gamma.cdf)
+    term = lambda t, y: _stuck(t, y, jnp, stats.norm.cdf, stats.gamma.cdf, special.xlogy)
     looped = lambda t, y: jax.lax.scan(lambda carry, one: (carry, term(t, one)), 0.0, y)[1]
     problem = ap.Criterion(term) if path == "row-wise" else ap.Joint(looped if path == "loop" else term)
     with np.errstate(all="ignore"):
-        total = lambda t: _stuck(t, Y, np, scipy.stats.norm.cdf, scipy.stats.gamma.cdf).sum()
+        total = lambda t: _stuck(t, Y, np, scipy.stats.norm.cdf, scipy.stats.gamma.cdf, scipy.special.xlogy).sum()
         assert_derivatives_of(derivatives(problem), total)
 
 
@@ -93,6 +98,15 @@ def test_odeint(rate):
     decay = ap.Joint(lambda t, y: odeint(lambda a, _, k: -k * a, t[1], y, t[0], rtol=1e-10, atol=1e-10) ** 2)
     theta = np.array([rate, 0.7])
     assert_derivatives_of(derivatives(decay, theta=theta), lambda t: np.sum((t[1] * np.exp(-t[0] * Y)) ** 2), theta)
+
+
+def test_the_loops_of_ode_solvers_are_recognised():
+    """Otherwise they would still be differentiated, but by their reverse rules, and far more slowly."""
+    solved = list(equations(jax.make_jaxpr(lambda k: odeint(lambda a, _, k: -k * a, 1.0, Y, k))(1.0)))
+    loop = lambda x: equinox.internal.while_loop(lambda a: a < 9, jnp.exp, x, max_steps=4, kind="checkpointed")
+    for eqns in (solved, equations(jax.make_jaxpr(loop)(1.0))):
+        assert any(origins.is_solver_loop(eqn) for eqn in eqns if eqn.primitive.name == "custom_vjp_call")
+    assert any(map(origins.chooses_step_size, solved))
 
 
 def test_complex_intermediates():
@@ -166,6 +180,11 @@ def test_derivatives_on_and_beside_a_special_value_in_any_unit(problem):
             found, scale = both(*at(power, unit)), np.array([unit, 1.0])
             assert_allclose(found[0][:4] / scale[None, :], scores, rtol=1e-6, atol=1e-8)
             assert_allclose(found[1] / np.outer(scale, scale), bread, rtol=1e-5)
+
+
+def test_a_limit_that_is_chosen_by_a_sign():
+    term = lambda alpha, y: jnp.where(alpha > 0, jnp.log1p(alpha * y) / alpha, y)
+    assert_allclose(ap.scores(ap.Criterion(term, constraints=ap.positive), 0.0, Y)[:, 0], -(Y**2) / 2, rtol=1e-7)
 
 
 def test_ties_away_from_zero_on_the_general_path():
