@@ -1,134 +1,77 @@
-"""A formula with its kinks rounded and its walls cushioned, by amounts that can be taken to zero.
+"""A function with its kinks rounded and its walls cushioned, by amounts that can be taken to zero.
 
 The rounded |s| is the one that a logarithmic barrier gives, so that following the optimum as the width
 shrinks is an interior-point method (Koenker and Park, 1996).
 """
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from .formula import Formula
-from .graph import BOOL, CAPTURED, FLOAT, Graph, Node, upstream
-from .scalarise import Scalariser, array_of
-from .switches import Break, Switch
+from .sides import is_zero
+from .switches import Inputs, Switches
+from .tracing import Trace
+
+# A gap of exactly 0 is moved by this share of the width, because the formulas below divide by it.
+_OFF_ZERO = 1e-9
 
 
-def _rounded_sign(s: Array, width: Array) -> Array:
-    return s / (width + jnp.sqrt(s * s + width * width))
+def _rounded_sign(t: Array) -> Array:
+    return t / (1 + jnp.sqrt(t * t + 1))
 
 
 @jax.custom_jvp
-def _rounded_abs(s: Array, width: Array) -> Array:
-    excess = s * _rounded_sign(s, width)
-    return excess - width * jnp.log1p(excess / (2 * width))
+def _mean_rounded_sign(t: Array) -> Array:
+    """The mean of `_rounded_sign` from 0 to t. So t times it, which is the rounded |t|, has that for its slope."""
+    sign = _rounded_sign(t)
+    return sign - jnp.log1p(0.5 * t * sign) * (1 / t)
 
 
-_rounded_abs.defjvps(lambda move, _, s, width: move * _rounded_sign(s, width), None)
+@_mean_rounded_sign.defjvp
+def _mean_rounded_sign_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (t,), mean = primals, _mean_rounded_sign(*primals)
+    return mean, (_rounded_sign(t) - mean) * (1 / t) * tangents[0]
 
 
-def _substitute(graph: Graph, outputs: Sequence[Node], rules: Mapping[Node, Callable[..., Node]]) -> list[Node]:
-    """`outputs` with each node in `rules` replaced by its rule's result on the new arguments."""
-    new: dict[Node, Node] = {}
-    for node in upstream(outputs):
-        args = tuple(new[arg] for arg in node.args)
-        if node in rules:
-            new[node] = rules[node](*args)
-        elif args == node.args:
-            new[node] = node
-        elif node.op == "custom":
-            # Its own derivative rule would bring back the switch that was replaced inside it.
-            rewritten = not rules.keys().isdisjoint(set(upstream(node.args[:1])) - set(upstream(node.args[1:])))
-            new[node] = args[0] if rewritten else graph.node("custom", args, node.detail, node.dtype)
-        elif node.op == "convert":
-            new[node] = graph.convert(args[0], node.dtype)
-        elif node.op == "foreign":
-            new[node] = graph.node("foreign", args, node.detail, node.dtype)
-        else:
-            new[node] = graph.apply(node.op, *args)
-    return [new[node] for node in outputs]
+def smoothed_trace(switches: Switches, term: Callable[[Array], Array] | None, maximises: bool) -> Trace:
+    """The function of one more captured array, which has a width for each gap.
 
-
-def _decided_by(graph: Graph, switch: Switch, above: Node) -> dict[Node, Callable[..., Node]]:
-    """Rules by which a switch's members all take the side that the boolean `above` says."""
-
-    def rule(op: str, sign: int) -> Callable[..., Node]:
-        positive, negative = (above, graph.apply("not", above))[::sign]
-        rules: dict[str, Callable[..., Node]] = {
-            "abs": lambda x: graph.where(positive, x, graph.negative(x)),
-            "sign": lambda _: graph.where(positive, graph.one, graph.negative(graph.one)),
-            "max": lambda a, b: graph.where(positive, a, b),
-            "min": lambda a, b: graph.where(positive, b, a),
-        }
-        return rules.get(op, lambda *_: positive if op in ("gt", "ge") else negative)
-
-    return {node: rule(node.op, sign) for node, sign in switch.members}
-
-
-class Smoothing(NamedTuple):
-    """`formula` takes one more captured array, of a width for each switch.
-
-    `jumps[k]` has, for a kink, the jump in each equation, or in the maximand's slope along the gap.
+    A positive width rounds a kink, a negative one is minus the weight of a barrier, and 0 leaves the switch sharp.
+    `term`, if given, is applied to the result.
     """
+    rounded = _mean_rounded_sign if maximises else _rounded_sign
 
-    formula: Formula
-    jumps: list[list[Node]]
+    def side(number: int, gap: Array, sharp: Array, width: Array) -> Array:
+        result = sharp
+        if number not in switches.walls:
+            soft = 0.5 + 0.5 * rounded(gap * (1 / jnp.where(width > 0, width, 1.0)) + _OFF_ZERO)
+            # A gap that the data hold at 0, as a mask does, must keep its side however small the width.
+            soft = soft + jnp.where(is_zero(gap), sharp - 0.5, 0.0)
+            result = jnp.where((width > 0) & jnp.isfinite(gap), soft, sharp)
+        if number in switches.cliffs and maximises:
+            pushes = (width < 0) & jnp.isfinite(gap) & ~is_zero(gap)
+            # The function takes the log of the side that it is on, which is then the barrier.
+            share = jnp.exp(-width * jnp.log(jnp.abs(jnp.where(pushes, gap, 1.0))))
+            result = jnp.where(width < 0, sharp * share + (1 - sharp) * (1 - share), result)
+        return result
+
+    def smoothed(theta: Array, inputs: Inputs, widths: Array) -> Array:
+        result = switches.run(theta, inputs, side, widths)[0]
+        if not switches.cliffs <= switches.walls:
+            sharp = switches.trace(theta, *inputs)
+            result = jnp.where(jnp.isfinite(sharp), result, sharp)
+        return result if term is None else term(result)
+
+    return switches.trace.composed(smoothed, captured=[switches.one_for_each_gap])
 
 
-def smooth(
-    formula: Formula, switches: Sequence[Switch], terms: Sequence[Node], maximises: bool, captured_count: int
-) -> Smoothing:
-    graph = formula.graph
-    scalariser, half = Scalariser(graph), graph.constant(0.5)
-    above = {s: graph.apply("gt", s.gap, graph.zero) for s in switches}
-    agreed = {n: r for s in switches if s.kind is Break.KINK for n, r in _decided_by(graph, s, above[s]).items()}
+def trace_with_given_sides(switches: Switches, whole_sample: bool) -> Trace:
+    """The function of its sides too: one more column, or for a whole sample one more captured array."""
 
-    def call(fn: Callable[..., Array], *args: Node) -> Node:
-        with jax.core.eval_context():
-            jaxpr = jax.make_jaxpr(fn)(*[np.float64(0)] * len(args))
-        node: Node = scalariser.call(jaxpr, [array_of([arg], ()) for arg in args])[0].item()
-        return node
+    def with_sides(theta: Array, inputs: Inputs, sides: Array) -> Array:
+        return switches.run(theta, inputs, lambda number, gap, sharp, given: given, sides)[0]
 
-    def sides(switch: Switch, nodes: Sequence[Node]) -> list[list[Node]]:
-        forced = (_decided_by(graph, switch, graph.constant(side, BOOL)) for side in (True, False))
-        return [_substitute(graph, nodes, agreed | rules) for rules in forced]
-
-    def jumps_in(switch: Switch, nodes: Sequence[Node]) -> list[Node]:
-        jumps = [graph.subtract(a, b) for a, b in zip(*sides(switch, nodes), strict=True)]
-        if not maximises:
-            return jumps
-        rates, along = formula.slopes([switch.gap, *jumps]), [graph.zero] * len(jumps)
-        for rate, *slopes in (rates[a] for a in reversed(switch.movers)):
-            moving, per_gap = graph.apply("ne", rate, graph.zero), graph.apply("reciprocal", rate)
-            along = [graph.where(moving, graph.mul(s, per_gap), other) for s, other in zip(slopes, along, strict=True)]
-        return along
-
-    outputs, jumps = _substitute(graph, formula.outputs, agreed), []
-    for k, switch in enumerate(switches):
-        gap, width = switch.gap, graph.node("input", (), (CAPTURED, captured_count, k), FLOAT, CAPTURED)
-        jumps.append(jumps_in(switch, terms) if switch.kind is Break.KINK else [])
-        if switch.kind is Break.KINK:
-            sharp = gap if maximises else graph.one
-            sharp = graph.where(above[switch], sharp, graph.negative(sharp))
-            change = graph.mul(
-                half, graph.subtract(call(_rounded_abs if maximises else _rounded_sign, gap, width), sharp)
-            )
-            sizes = jumps_in(switch, formula.outputs)
-            outputs = [graph.add(out, graph.mul(size, change)) for out, size in zip(outputs, sizes, strict=True)]
-        elif switch.kind is Break.WALL and terms == formula.outputs:
-            (one_side,), (other_side,) = sides(switch, terms)
-            barrier = call(
-                lambda gap, width, both: jnp.where(jnp.isfinite(both), 0.0, width * jnp.log(jnp.abs(gap))),
-                gap,
-                width,
-                graph.add(one_side, other_side),
-            )
-            outputs = [graph.add(outputs[0], barrier)]
-    smoothed = copy.copy(formula)
-    smoothed.outputs = outputs
-    return Smoothing(smoothed, jumps)
+    sides = [switches.one_for_each_gap]
+    return switches.trace.composed(with_sides, *((sides, []) if whole_sample else ([], sides)))

@@ -21,6 +21,7 @@ from .._jaxprs.elementwise import MOVES, is_elementwise
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret, opened
 from .._jaxprs.markers import is_held_constant
 from .._jaxprs.origins import is_special_function, located
+from .._jaxprs.smooth_operations import is_known_whole
 
 # What an element is stuck at. EITHER is 0 or ∞, by the sign of something that moves.
 ZERO, INFINITE, EITHER = "zero", "infinite", "either"
@@ -119,7 +120,7 @@ class _Tracker:
         name, body = eqn.primitive.name, plain_call(eqn)
         if not any(value.moving for value in values):
             return self._fixed_results(eqn, values)
-        if body is not None and not is_held_constant(eqn) and not str(eqn.params.get("name")).startswith("_smooth_"):
+        if body is not None and not is_held_constant(eqn) and not is_known_whole(eqn):
             before, results = self.holds, interpret(body, values, self._step, self._constant)
             if self.holds > before:
                 return results
@@ -240,10 +241,11 @@ def _is_float(var: Any) -> bool:
 def holding_stuck_values(jaxpr: AnyJaxpr, moving: int, finite_from: int) -> Callable[..., list[Any]] | None:
     """The function that `jaxpr` is, with its stuck values held still, or None if it has none to hold.
 
-    θ is the input at the position `moving`, and the inputs are finite from the position `finite_from` on.
+    θ is the input at the position `moving`, after any constants that are passed.
+    The inputs are finite from the position `finite_from` on.
     """
     body = opened(jaxpr)
-    inputs = [*body.constvars[len(getattr(jaxpr, "consts", ())) :], *body.invars]
+    inputs = [*body.constvars[:moving], *body.invars]
 
     def run(tracker: _Tracker, *args: Any) -> list[Any]:
         values = [

@@ -1,174 +1,179 @@
-"""Finds where a formula changes branch as θ moves, and whether anything breaks there.
+"""Proves from a trace that a function is smooth, or else lists the places where it may not be.
 
-An `abs` or a comparison proves nothing: softplus and Huber's criterion have them, and are smooth. So each
-is crossed at some made-up points, and what jumps is measured.
+A switch proves nothing: softplus and Huber's criterion have them, and are smooth. What breaks at one, if anything,
+is measured later, on the user's data at the estimate.
 """
 
-import enum
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn
 
-from .formula import Formula
-from .graph import FLOAT, ROW, THETA, Graph, Node, evaluate, upstream
+from .._jaxprs.interpreter import equations, rewrite
+from .._jaxprs.smooth_operations import SMOOTH
+from .branching import Branching
+from .dependence import OPAQUE, Degree, Facts, Sign, Value, of_constant
+from .sides import SideRule, Sides, Switch
+from .switch_rules import safe_root
+from .tracing import Trace
 
-_TRIALS = 384
-_MOVERS_TRIED = 4
-_SHORT_FUNCTION = 12
-_INEQUALITIES = ("lt", "le", "gt", "ge")
-
-
-class Break(enum.Enum):
-    KINK = "the score jumps"
-    JUMP = "the maximand jumps"
-    WALL = "the maximand stops being finite"
+# The captured values and the columns that a trace takes.
+Inputs = tuple[Sequence[Array], Sequence[Array]]
 
 
-@dataclass(eq=False)
-class Switch:
-    """A break where `gap` is zero. `members` are the nodes that switch there, with their gaps' signs against it.
+def _run(trace: Trace, positive: np.ndarray, branching: Branching, theta: Array, inputs: Inputs) -> Value:
+    args = [Value(theta, Facts(Degree.LINEAR, sign=Sign.of(positive)), positive=positive)]
+    for constant in trace.constants:
+        plain = isinstance(constant.dtype, np.dtype)
+        facts = of_constant(np.asarray(constant)) if plain and constant.size == 1 else Facts()
+        args.append(Value(jnp.asarray(constant) if plain else constant, facts))
+    args += [Value(value, Facts()) for value in inputs[0]]
+    args += [Value(jnp.asarray(column), Facts(reads_data=True)) for column in inputs[1]]
+    return branching.run(trace.jaxpr, args)[0]
 
-    `movers` are the predictors that move the gap, those that do so linearly first.
+
+def _sharp(number: int, gap: Array, sharp: Array, given: Array) -> Array:
+    return sharp
+
+
+@dataclass(frozen=True, eq=False)
+class Switches:
+    """The switches of `trace` that can reach its result, by their numbers. The function is not proved smooth.
+
+    All of their gaps in one row are laid end to end as one vector. Those that differ only in their place along the
+    sample, as the steps of a loop do, form a *pool* and share a scale. `pools` has the pool of each gap.
+    `opaque` says that the function also has operations that are not understood, and `degree` is that of its result.
     """
 
-    kind: Break
-    gap: Node
-    movers: list[int]
-    members: list[tuple[Node, int]] = field(default_factory=list)
+    trace: Trace
+    positive: np.ndarray
+    found: dict[int, Switch]
+    pools: np.ndarray
+    walls: frozenset[int]
+    cliffs: frozenset[int]
+    opaque: bool
+    curved_in_sides: bool
+    degree: Degree
+
+    @functools.cached_property
+    def _owners(self) -> list[int]:
+        """The switch of each pool."""
+        numbers = np.repeat(list(self.found), [math.prod(switch.shape) for switch in self.found.values()])
+        return list(numbers[np.unique(self.pools, return_index=True)[1]])
+
+    def _of_pools(self, holds: Callable[[int], bool]) -> np.ndarray:
+        return np.array([holds(number) for number in self._owners], bool)
 
     @property
-    def per_row(self) -> bool:
-        return bool(self.gap.reads & ROW)
+    def per_row(self) -> np.ndarray:
+        """For each pool, whether its gaps depend on the data, and not on θ alone."""
+        return self._of_pools(lambda number: self.found[number].reads_data)
+
+    @property
+    def one_sided(self) -> np.ndarray:
+        return self._of_pools(lambda number: self.found[number].one_sided)
+
+    @property
+    def is_wall(self) -> np.ndarray:
+        """For each pool, whether all that it can do is to make the function infinite."""
+        return self._of_pools(self.walls.__contains__)
+
+    @property
+    def in_rows(self) -> bool:
+        """Whether the data set the place of a switch that may be a kink or a jump."""
+        return bool(np.any(self.per_row & ~self.is_wall))
+
+    @property
+    def may_be_wall(self) -> np.ndarray:
+        return self._of_pools(self.cliffs.__contains__)
+
+    def run(self, theta: Array, inputs: Inputs, rule: SideRule, given: Array) -> tuple[Array, Array, Array]:
+        """The function's result with its sides from `rule`, the gaps, and their sharp sides.
+
+        `given` has a number for each gap, which the rule receives.
+        """
+        shapes = {number: switch.shape for number, switch in self.found.items()}
+        ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
+        parts = {
+            n: given[end - math.prod(s) : end].reshape(s) for (n, s), end in zip(shapes.items(), ends, strict=True)
+        }
+        made = Sides(rule, parts)
+        result = _run(self.trace, self.positive, Branching(made), theta, inputs)
+        gaps, sides = (jnp.concatenate([jnp.zeros(0), *(made.gaps[n][i].ravel() for n in shapes)]) for i in (0, 1))
+        return result.array, gaps, sides
+
+    @functools.cached_property
+    def _gap_trace(self) -> Trace:
+        return self.trace.composed(lambda *args: jnp.stack(self.run(*args, _sharp, jnp.zeros(len(self.pools)))[1:]))
+
+    def gaps(self, theta: Array, inputs: Inputs) -> tuple[Array, Array]:
+        """The gaps in one row, and their sharp sides."""
+        gaps, sides = self._gap_trace(theta, *inputs)
+        return gaps, sides
+
+    @property
+    def one_for_each_gap(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.pools.shape, np.float64)
+
+    @property
+    def with_safe_roots(self) -> Trace:
+        """The trace, with derivatives that stay finite where a length is exactly 0."""
+        results = {switch.root for switch in self.found.values()} - {None}
+
+        def change(eqn: JaxprEqn) -> JaxprEqn:
+            if not results.intersection(eqn.outvars):
+                return eqn
+            with jax.core.eval_context():
+                (call,) = jax.make_jaxpr(jax.jit(safe_root))(eqn.invars[0].aval).eqns
+            return eqn.replace(primitive=call.primitive, params=call.params, invars=eqn.invars[:1])
+
+        return dataclasses.replace(self.trace, jaxpr=rewrite(self.trace.jaxpr, change)) if results else self.trace
 
 
-def gap_of(graph: Graph, node: Node) -> Node:
-    return node.args[0] if len(node.args) == 1 else graph.subtract(*node.args)
+def _pools_of(switch: Switch, whole_sample: bool, group_size: int | None) -> np.ndarray:
+    """The pool of each of a switch's gaps, counted from 0."""
+    shape = list(switch.shape)
+    if switch.reads_data and shape:
+        along_sample = [axis for axis, length in enumerate(shape) if axis < switch.loops or length == group_size]
+        for axis in along_sample or ([int(np.argmax(shape))] if whole_sample else []):
+            shape[axis] = 1
+    return np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), switch.shape).ravel()
 
 
-def _can_vanish(gap: Node) -> bool:
-    """Whether θ can take `gap` through zero, which it cannot do to y/σ."""
-    if gap.op == "add" and any(arg.op == "constant" and not np.isfinite(arg.detail) for arg in gap.args):
-        return False
-    if gap.op == "mul":
-        return any(_can_vanish(arg) for arg in gap.args)
-    return bool(gap.reads & THETA) and gap.op not in ("reciprocal", "exp")
+def find_switches(trace: Trace, positive: np.ndarray, whole_sample: bool, group_size: int | None) -> Switches | None:
+    """None if the function is proved smooth wherever it is finite.
 
-
-def _candidates(formula: Formula, outputs: Sequence[Node]) -> list[Node]:
-    stops = set(formula.variables)
-
-    def enter(node: Node) -> Sequence[Node]:
-        if node in stops or node.op == "stop_gradient":
-            return ()
-        if node.op == "custom":
-            # A long function with a derivative rule of its own is a special function, pieced together smoothly.
-            inside = upstream(node.args[:1], lambda n: () if n in node.args[1:] else n.args)
-            return node.args if len(inside) <= _SHORT_FUNCTION else node.args[1:]
-        return node.args
-
-    reached = upstream(outputs, enter)
-    return [node for node in reached if node.reads & THETA and node.args and node.args[0].dtype == FLOAT]
-
-
-def find_special_values(formula: Formula) -> list[Node]:
-    """Functions of θ alone whose exact zero the formula may treat apart, as in `where(lam == 0, log(y), …)`."""
-    nodes = [n for n in _candidates(formula, formula.outputs) if n.op in ("eq", "ne", "abs") and n.reads == THETA]
-    return [gap for gap in dict.fromkeys(gap_of(formula.graph, node) for node in nodes) if _can_vanish(gap)]
-
-
-class _Trials:
-    """Made-up rows and predictors, of several kinds so that some suit any model."""
-
-    def __init__(self, formula: Formula) -> None:
-        self._formula, self._rng = formula, np.random.default_rng(0)
-        self._inputs: dict[Node, np.ndarray] = {}
-        self.predicted = np.stack([self._draw(whole=False) for _ in formula.variables])
-
-    def _draw(self, *, whole: bool) -> np.ndarray:
-        rng = self._rng
-        kinds = [rng.random(_TRIALS), rng.random(_TRIALS), rng.normal(size=_TRIALS), 3 * rng.exponential(size=_TRIALS)]
-        kinds += [rng.integers(0, stop, _TRIALS).astype(float) for stop in (2, 5) if whole]
-        return np.choose(rng.integers(len(kinds), size=_TRIALS), kinds)
-
-    def values(self, nodes: Sequence[Node], predicted: np.ndarray) -> np.ndarray:
-        def load(node: Node) -> np.ndarray:
-            if node not in self._inputs:
-                self._inputs[node] = self._draw(whole=bool(node.reads & ROW)).astype(node.dtype)
-            return self._inputs[node]
-
-        known = dict(zip(self._formula.variables, predicted, strict=True))
-        return np.stack([np.broadcast_to(v, _TRIALS) for v in evaluate(nodes, known, load, on_host=True)])
-
-    def around(self, gap: Node, movers: list[int]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Predictors at −3, −1, 1 and 3 small steps past the gap's zero, and the trials in which it was found."""
-        slopes = [self._formula.slopes([gap])[a][0] for a in movers]
-        chosen = np.argmax(self.values(slopes, self.predicted) != 0, 0)
-        moved = np.array(movers)[chosen] == np.arange(len(self.predicted))[:, None]
-        point = self.predicted
-        for _ in range(45):
-            value, *rates = self.values([gap, *slopes], point)
-            rate = np.choose(chosen, rates)
-            step = np.nan_to_num(value / rate, posinf=0, neginf=0)
-            point = point - moved * np.clip(step, -50, 50)
-            if np.mean(np.abs(step) < 1e-12) > 0.8:
-                break
-        step = moved * np.sign(rate) * (1e-9 + 1e-8 * np.abs(point))
-        points = [point + k * step for k in (-3, -1, 1, 3)]
-        return points, (self.values([gap], points[1])[0] < 0) & (self.values([gap], points[2])[0] > 0)
-
-
-def _jumps(values: list[np.ndarray]) -> np.ndarray:
-    far_left, left, right, far_right = values
-    usual = np.abs(left - far_left) + np.abs(far_right - right)
-    return np.any(np.abs(right - left) > 30 * usual + 1e-5 * (np.abs(left) + np.abs(right)) + 1e-9, 0)
-
-
-def find_switches(formula: Formula, maximand: Sequence[Node], scores: Sequence[Node]) -> list[Switch]:
-    """The breaks in `maximand`, which is empty for equations, and in its `scores`."""
-    graph, trials = formula.graph, _Trials(formula)
-    nodes = [n for n in _candidates(formula, formula.outputs) if n.op in ("abs", "sign", "max", "min", *_INEQUALITIES)]
-    waiting = {node: gap for node in nodes if _can_vanish(gap := gap_of(graph, node))}
-    switches = []
-    with np.errstate(all="ignore"):
-        while waiting:
-            node, gap = next(iter(waiting.items()))
-            slopes = [slope for (slope,) in formula.slopes([gap])]
-            movers = [a for a, slope in enumerate(slopes) if slope is not graph.zero]
-            movers.sort(key=lambda a: formula.slopes([slopes[a]])[a][0] is not graph.zero)
-            members, kind = [(node, 1)], None
-            if movers:
-                # A predictor may move the gap and yet never take it to zero, as a mean's logit does to a shape.
-                for first in range(min(len(movers), _MOVERS_TRIED)):
-                    points, found = trials.around(gap, movers[first:])
-                    values = [trials.values([*maximand, *scores], p)[:, found] for p in points]
-                    if any(np.isfinite(v[: len(maximand) or None]).all(0).any() for v in values[1:3]):
-                        break
-                before, after = (np.sign(trials.values(list(waiting.values()), p))[:, found] for p in points[1:3])
-                for other, left, right in zip(waiting, before, after, strict=True):
-                    if (
-                        other is not node
-                        and len(left)
-                        and np.all((left == -right) & (right == right[0]) & (right != 0))
-                    ):
-                        members.append((other, int(right[0])))
-                # What could not be measured is taken for a kink in the rows: if it is none, that costs only time.
-                unknown = Break.KINK if gap.reads & ROW else None
-                kind = _classify(values, len(maximand), unknown)
-            for member, _ in members:
-                del waiting[member]
-            if kind is not None and (gap.reads & ROW or kind is Break.KINK):
-                switches.append(Switch(kind, gap, movers, members))
-    return switches
-
-
-def _classify(values: list[np.ndarray], maximands: int, unknown: Break | None) -> Break | None:
-    left, right = (np.all(np.isfinite(v[: maximands or None]), 0) for v in values[1:3])
-    if maximands and np.any(left != right):
-        return Break.WALL
-    if not np.any(left & right):
-        return unknown
-    values = [v[:, left & right] for v in values]
-    if np.any(_jumps([v[:maximands] for v in values])):
-        return Break.JUMP
-    return Break.KINK if np.any(_jumps([v[maximands:] for v in values])) else None
+    Args:
+        positive: which parameters are known to be positive.
+        whole_sample: whether the function takes the whole sample, and not one row.
+        group_size: the length of the groups, if each row is one.
+    """
+    if all(eqn.primitive.name in SMOOTH for eqn in equations(trace.jaxpr)):
+        return None
+    made, results = Sides(_sharp, {}), []
+    branching = Branching(made)
+    theta, *inputs = trace.input_types
+    with jax.core.eval_context():
+        jax.make_jaxpr(lambda *args: results.append(_run(trace, positive, branching, *args).facts))(theta, inputs)
+    (facts,) = results
+    # A wall in θ alone is the edge of its domain, which the solver respects without being told.
+    walls = {number for number in facts.walls - facts.switches - {OPAQUE} if made.switches[number].reads_data}
+    found = {number: made.switches[number] for number in sorted(walls | facts.switches - {OPAQUE})}
+    found = {number: switch for number, switch in found.items() if math.prod(switch.shape)}
+    if not found and OPAQUE not in facts.switches:
+        return None
+    pools = np.zeros(0, int)
+    for switch in found.values():
+        pools = np.append(pools, _pools_of(switch, whole_sample, group_size) + pools.max(initial=-1) + 1)
+    curved = branching.curved_in_sides
+    cliffs = frozenset(made.cliffs & found.keys())
+    return Switches(
+        trace, positive, found, pools, frozenset(walls), cliffs, OPAQUE in facts.switches, curved, facts.degree
+    )

@@ -45,6 +45,39 @@ class Trace:
     def __call__(self, theta: Any, captured: Sequence[Any], columns: Sequence[Any]) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, (), theta, *self.constants, *captured, *columns)[0]
 
+    @property
+    def input_types(self) -> tuple[Any, list[Any], list[Any]]:
+        """The shapes and dtypes of θ, of the captured values and of the columns."""
+        theta, *rest = (var.aval for var in self.jaxpr.invars)
+        first_column = len(self.constants) + self.captured_count
+        return theta, rest[len(self.constants) : first_column], rest[first_column:]
+
+    def composed(
+        self,
+        fn: Callable[..., jax.Array],
+        captured: Sequence[Any] = (),
+        columns: Sequence[Any] = (),
+        size: int | None = None,
+    ) -> "Trace":
+        """The trace of `fn(theta, inputs, *more)`, which takes this one's inputs and then more of the given types.
+
+        `size` is that of θ, if it is another.
+        """
+        theta, own_captured, own_columns = self.input_types
+        theta = theta if size is None else jax.ShapeDtypeStruct((size,), np.float64)
+        with jax.core.eval_context():
+            closed = jax.make_jaxpr(lambda theta, a, b, c, d: fn(theta, (a, c), *b, *d))(
+                theta, own_captured, captured, own_columns, columns
+            )
+
+            def explicit(theta: jax.Array, constants: list[Any], *args: jax.Array) -> Any:
+                return jax.core.eval_jaxpr(closed.jaxpr, constants, theta, *args)
+
+            jaxpr = jax.make_jaxpr(explicit)(theta, list(map(jax.typeof, closed.consts)), *closed.in_avals[1:]).jaxpr
+        reads = (*self.reads, *((-1, column.dtype) for column in columns))
+        jaxpr, _ = dce_jaxpr(jaxpr, [True], instantiate=True)
+        return Trace(jaxpr, tuple(closed.consts), self.captured_count + len(captured), reads)
+
 
 def _trace_with(
     fn: Callable[..., Any], layout: Layout, table: Table, dtypes: Sequence[Any], whole: bool

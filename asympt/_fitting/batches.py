@@ -27,6 +27,7 @@ from .._reporting.report import Report
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.objective import Objective, Sums
 from .._solving.problems import Problem
+from .._solving.roughness import roughness_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve
 from .._solving.status import Status, estimate_is_valid, first_status
@@ -194,7 +195,7 @@ def _from_sample(task: Task, sample: Objective) -> Array:
 
 
 def _from_optimiser(task: Task, objectives: Iterable[tuple[Objective, int]], solver: Any) -> Array:
-    optimiser, z = as_optimiser(solver), free_start(task)
+    optimiser, z = as_optimiser(solver, task.chart.size), free_start(task)
     state = optimiser.value.init(z)
     for objective, _ in objectives:
         z, state = _update(optimiser, task._replace(objective=objective), z, state)
@@ -230,6 +231,15 @@ def _newton_passes(task: Task, read: Callable[[], Iterable[Any]], u: Any) -> tup
     solution, totals = best or (solution._replace(status=jnp.int32(Status.INVALID_START)), totals)
     status = Status.NOT_CONVERGED if solution.status == Status.OK else int(solution.status)
     return solution._replace(status=jnp.int32(status)), totals, passes
+
+
+def _refuse_kinks(task: Task, read: Callable[[], Iterable[tuple[Objective, int]]], u: Array) -> None:
+    """A function that is not proved smooth costs one more reading, to measure it on every batch."""
+    program = task.objective.program
+    if program.switches is not None and any(
+        roughness_of(task._replace(objective=objective), task.chart.natural(u)).is_broken for objective, _ in read()
+    ):
+        raise ValueError(f"The {program.role} has kinks or jumps, so its bread cannot be summed over batches.")
 
 
 def fit_batches(
@@ -287,13 +297,12 @@ def fit_batches(
     covariance, task = inputs.covariance(cov), inputs.task
     if not isinstance(covariance, Observed) and not (isinstance(covariance, Heteroskedastic) and covariance.number < 2):
         raise ValueError(f"With batches, `cov` must be 'observed', 'sandwich' or 'hc1', not {cov!r}.")
-    if task.objective.program.switches:
-        raise ValueError(f"The {problem.role} has kinks or jumps, so its bread cannot be summed over batches.")
-
     read = functools.partial(_objectives, inputs, batches)
     checked = read(task.chart.natural(task.start))
     u = _from_sample(task, _random_rows(checked, sample)) if solver is None else _from_optimiser(task, checked, solver)
+    _refuse_kinks(task, read, u)
     solution, totals, passes = _newton_passes(task, read, np.asarray(u))
+    _refuse_kinks(task, read, solution.point)
     if totals.misread:
         # One more reading finds the batch and the rows, and raises.
         for _ in read(solution.theta):

@@ -21,6 +21,7 @@ from .._laws.model import Model
 from .._numerics.linalg import irregular
 from .._solving.objective import Objective
 from .._solving.problems import Problem
+from .._solving.roughness import at_switches
 from .._solving.solution import Task
 from .._solving.solve import sums_at
 from .inputs import FitInputs, make_objective, read_inputs
@@ -79,6 +80,7 @@ def _passes(objective: Objective, points: Any) -> tuple[Array, Array, Array]:
 
 
 _bread = staged(lambda task, theta: sums_at(task, theta).bread)
+_at_switches = staged(at_switches)
 _integration_errors = staged(integration_errors)
 
 
@@ -94,7 +96,7 @@ def _values(inputs: FitInputs, theta: Any, outputs: np.ndarray, scores: np.ndarr
         row = int(np.argmax(bad))
         cells = [np.asarray(column if program.whole_sample else column[row]) for column in objective.columns]
         cells += [np.ones(inputs.table.n)] * (len(program.trace.reads) - len(cells))
-        cause = first_fault(program.trace.jaxpr, [theta, *program.trace.constants, *cells])
+        cause = first_fault(program.trace.jaxpr, [theta, *program.trace.constants, *objective.captured, *cells])
         likely = f" The likely cause is {cause}." if cause else ""
         return Finding(
             "values", False, f"The {role} is {outputs[row][~np.isfinite(outputs[row])][0]} in {list_rows(bad)}.{likely}"
@@ -143,7 +145,7 @@ def _wrong_derivatives(
 
 def _derivatives(inputs: FitInputs, outputs: np.ndarray, scores: np.ndarray) -> Finding:
     task, u = inputs.task, np.asarray(inputs.task.start)
-    if task.objective.program.switches:
+    if task.objective.program.switches and _at_switches(task, task.chart.natural(u)).is_broken:
         return Finding(
             "derivatives", None, "The function has kinks or jumps. A fit allows for them; differences cannot."
         )

@@ -268,7 +268,7 @@ def make_gmm(inputs: FitInputs, search: Method) -> Gmm:
         weight = inputs.table.given_to(weight) if callable(weight) else weight
         first = np.eye(count) if weight is None else _first_whitener(weight, count)
     exact = count == task.chart.size and task.free is None
-    if problem.steps == "continuous" and task.objective.program.switches and not exact:
+    if problem.steps == "continuous" and task.objective.program.lacks_curvature and not exact:
         raise ValueError("Continuous updating needs smooth moments, but these have kinks or jumps. Use steps=2.")
     return Gmm(search, first, "exact" if exact else problem.steps, problem.centred)
 

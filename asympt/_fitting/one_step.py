@@ -12,6 +12,7 @@ from .._inputs.arguments import whole_number
 from .._numerics.linalg import MAX_INFLATION, matmul, sandwich
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.problems import Problem
+from .._solving.roughness import roughness_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import input_status, sums_at
 from .._solving.status import Status, first_status
@@ -60,7 +61,11 @@ class Steps(Method):
             (~jnp.isfinite(value), Status.OUTSIDE_DOMAIN),
             (~(inflation < MAX_INFLATION), Status.BAD_VARIANCE),
         )
-        return interior_solution(task, u, value, inverse, sandwich(inverse, passes.meat(theta)), status)
+        solution = interior_solution(task, u, value, inverse, sandwich(inverse, passes.meat(theta)), status)
+        if task.objective.program.switches is None:
+            return solution
+        regularity = roughness_of(task, theta).status(solution)
+        return solution._replace(status=first_status((status != Status.OK.value, status), (True, regularity)))
 
     @property
     def reaches_root(self) -> bool:

@@ -1,7 +1,6 @@
 """Fits under a smooth restriction, by solving it for some coordinates and leaving the others to the solver."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from .._compiling.precision import EPS
-from .._derivatives.switches import Break
-from .._derivatives.tracing import Trace
+from .._derivatives.switches import Inputs, find_switches
 from .._inputs.chart import Chart, make_chart
 from .._inputs.domains import Interval
 from .._inputs.layout import ravel
 from .._numerics.linalg import diagonal, positive_inverse
-from .._solving.program import Program
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve
 from .restriction import Restriction
@@ -99,20 +96,6 @@ def _pivots(slopes: Array, scale: Array) -> Array:
     return lax.fori_loop(0, len(slopes), pick, start)[1]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Composed(Trace):
-    """A trace whose function is `call`."""
-
-    call: Callable[..., Array]
-
-    def __call__(self, theta: Any, captured: Sequence[Any], columns: Sequence[Any]) -> Array:
-        return self.call(theta, captured, columns)
-
-
-def has_kinks(program: Program) -> bool:
-    return any(switch.kind is not Break.WALL for switch in program.switches)
-
-
 def solve_eliminated(task: Task, restriction: Restriction, target: Array, metric: Array) -> tuple[Solution, Array]:
     """Solves `task` subject to g(θ) = `target`, from a start that satisfies it.
 
@@ -120,11 +103,6 @@ def solve_eliminated(task: Task, restriction: Restriction, target: Array, metric
     eliminated coordinates that raise each restriction by 1.
     """
     objective, chart, program = task.objective, task.chart, task.objective.program
-    if has_kinks(program):
-        raise ValueError(
-            f"The {program.role} has kinks or jumps, so it can only be refitted with named parameters held. Make "
-            "the quantity a parameter of its own, or use ap.wald_test or ap.bootstrap."
-        )
     scale = jnp.sqrt(diagonal(metric))
     pivots = _pivots(restriction.box_jacobian(chart, task.start), scale * _room(chart, task.start, metric))
     given = restriction, target, jnp.where(pivots, scale**2, 0.0)
@@ -141,22 +119,22 @@ def solve_eliminated(task: Task, restriction: Restriction, target: Array, metric
             u = u - moves @ (value - lax.stop_gradient(value))
         return u, moves
 
-    def call(v: Array, captured: Sequence[Any], columns: Sequence[Any]) -> Array:
-        u, _ = complete(v, *treedef.unflatten(captured[: len(extra)]))
-        return program.output(chart.natural(u), (captured[len(extra) :], columns)).reshape(program.trace.shape)
+    def call(v: Array, inputs: Inputs, *extra: Array) -> Array:
+        u, _ = complete(v, *treedef.unflatten(extra))
+        return program.output(chart.natural(u), inputs).reshape(program.trace.shape)
 
-    layout = ravel(np.zeros(chart.size))[1]
+    layout, extra = ravel(np.zeros(chart.size))[1], list(map(jnp.asarray, extra))
+    trace = program.trace.composed(call, captured=list(map(jax.typeof, extra)), size=chart.size)
     reduced = dataclasses.replace(
         program,
         layout=layout,
         chart=make_chart(Interval(chart.lower, chart.upper), layout),
-        trace=_Composed(**{f.name: getattr(program.trace, f.name) for f in dataclasses.fields(Trace)}, call=call),
+        trace=trace,
         formula=None,
         derivatives=None,
-        switches=(),
-        special_values=(),
+        switches=program.switches and find_switches(trace, chart.lower >= 0, program.whole_sample, None),
     )
-    captured = (*map(jnp.asarray, extra), *objective.captured)
+    captured = (*objective.captured, *extra)
     objective = dataclasses.replace(objective, program=reduced, captured=captured)
     solution = solve(task._replace(objective=objective, free=task.movable & ~pivots))
     u, moves = complete(solution.point, *given)

@@ -17,8 +17,9 @@ from .._laws.density import Density, is_integrable, make_density, table_with_res
 from .._laws.model import Model
 from .._numerics.chunks import scan_rows
 from .._numerics.linalg import positive_inverse, with_identity
+from .._solving.prepare import require_unchanged
+from .._solving.roughness import is_kinked
 from .._solving.status import Status, first_status
-from .elimination import has_kinks
 from .fitted import Fitted, as_fitted, over_batches, working_metric
 from .references import chi2_tail
 from .result import Fault, Test, announced, make_test
@@ -120,7 +121,8 @@ def information_matrix_test(fit: Fit, *, variance: str = "expected") -> Test:
         raise ValueError(not_found(variance, _VARIANCES, "variance"))
     if not isinstance(model, Model) or objective.sampling:
         raise ValueError("The information-matrix test needs an ap.Model of independent rows, without sampling weights.")
-    if has_kinks(objective.program):
+    require_unchanged(objective.program, objective.captured, "The information-matrix test")
+    if is_kinked(fitted.task, fitted.solution.theta):
         raise ValueError("The information-matrix test needs a log-density without kinks in its parameters.")
     if fit.layout.size > _MAX_PARAMETERS:
         raise ValueError(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 T = TypeVar("T")
@@ -14,8 +15,8 @@ Rule: TypeAlias = Callable[[JaxprEqn, list[T]], Sequence[T]]
 
 
 def bind(eqn: JaxprEqn, *args: Any) -> list[Any]:
-    """Applies the operation of one equation to new arguments."""
-    with eqn.ctx.manager:
+    """Applies the operation of one equation to new arguments. The new equation keeps the old one's source."""
+    with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
         result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -29,11 +30,12 @@ def interpret(
 ) -> list[T]:
     """Runs `jaxpr` on values of any kind: arrays, nodes of a graph, or facts about arrays.
 
-    `constant(value, aval)` turns a literal, or a constant that the jaxpr carries, into such a value. The constants
-    of a jaxpr that does not carry them come first in `args`.
+    `constant(value, aval)` turns a literal, or a constant that the jaxpr carries, into such a value. Constants
+    may instead be given first in `args`.
     """
     body = opened(jaxpr)
-    carried = [constant(c, var.aval) for c, var in zip(getattr(jaxpr, "consts", ()), body.constvars, strict=False)]
+    consts = getattr(jaxpr, "consts", ()) if len(args) == len(body.invars) else ()
+    carried = [constant(c, var.aval) for c, var in zip(consts, body.constvars, strict=False)]
     values = dict(zip([*body.constvars, *body.invars], [*carried, *args], strict=True))
 
     def read(var: Any) -> T:

@@ -1,11 +1,13 @@
-"""The share of the bread that sits in a kink, where autodiff sees nothing.
+"""The share of the bread that sits in kinks, where automatic derivatives see nothing.
 
 If a row's score jumps by Δψ as a gap s(θ, row) passes zero, then −∂Eψ/∂θ includes −E[δ(s)·Δψ·∂s/∂θᵀ]. The
 delta is replaced by a normal kernel (Powell, 1991), wide enough to cover the share of the rows that the
 rule of Hall and Sheather (1988) gives.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,107 +16,151 @@ from jax import Array, lax
 from jax.scipy import special
 
 from .._derivatives.sums import weigh
-from .._derivatives.switches import Break
+from .._numerics.chunks import chunk_length, scan_rows
+from .._numerics.linalg import irregular
+from .breaks import Breaks, pull_of_sides
+from .gaps import Gaps, Pools, Units, raw_gaps, switches_of, with_sides
 from .objective import Objective
 
-# A gap below this share of the typical one is zero: the estimate interpolates that row.
-_TOUCHING = 1e-7
+# Gaps beyond this many widths of the kernel have no part in it.
+_REACH = 4.0
+# Δψ is the integral of the slope of ψ in the side. One node is exact where ψ is at most quadratic in the sides.
+_CURVED_NODES = 16
 
 
-class Gaps(NamedTuple):
-    """For each switch: every row's gap, the rounding error of a gap, and a typical size of one."""
+class KinkShare(NamedTuple):
+    """`bread` is the kinks' share of it, and `tied` the jump in Σψ that rows with equal gaps would make together.
 
-    values: Array
-    resolution: Array
-    scale: Array
+    `near` says for each pool whether rows in which it has any effect lie on the switch or on both sides of it.
+    """
 
-    @property
-    def touching(self) -> Array:
-        return jnp.abs(self.values) <= (_TOUCHING * self.scale + self.resolution)[None, :]
-
-
-def mean_over_rows(objective: Objective, values: Array) -> Array:
-    return jnp.sum(weigh(values.astype(float), objective.weights), 0) / objective.mass
+    bread: Array
+    tied: Array
+    near: Array
 
 
-def measure_gaps(objective: Objective, theta: Array) -> Gaps:
-    formula, switches = objective.program.formula, objective.program.switches
-    assert formula is not None
-    gaps = [switch.gap for switch in switches]
+def _summed(objective: Objective, fn: Callable[..., Array], arrays: tuple[Array, ...], width: int) -> Array:
+    """Σ fn(part, *rows of `arrays`) over parts of the rows."""
+    if objective.program.whole_sample:
+        return fn(objective, *arrays)
 
-    def of_row(inputs: Any) -> tuple[Array, Array]:
-        predicted = formula.predict(theta, inputs)
-        nodes = [*gaps, *(node for slopes in formula.slopes(gaps) for node in slopes)]
-        values, *rates = jnp.stack(formula.at(nodes, predicted, inputs)).reshape(-1, len(gaps))
-        return values, jnp.abs(jnp.stack(predicted)) @ jnp.abs(jnp.stack(rates))
+    def of_part(rows: tuple[tuple[Array, ...], ...], weights: Array | None) -> tuple[Array, tuple[()]]:
+        return fn(dataclasses.replace(objective, columns=rows[0], weights=weights), *rows[1]), ()
 
-    values, sizes = objective.map_rows(of_row)
-    resolution = 1e-14 * mean_over_rows(objective, sizes)
-    # A geometric mean, which neither outliers nor a few interpolated rows move far.
-    floor = 1e-4 * jnp.minimum(mean_over_rows(objective, jnp.abs(values)), 1e14 * resolution) + resolution
-    scale = jnp.exp(mean_over_rows(objective, jnp.log(jnp.abs(values) + floor[None, :] + 1e-300)))
-    per_row = np.array([switch.per_row for switch in switches])
-    return Gaps(values, resolution, jnp.where(per_row & (scale > 1e-200), scale, jnp.maximum(scale, 1.0)))
+    length = chunk_length(objective.columns, width)
+    total: Array = scan_rows(of_part, (objective.columns, arrays), objective.weights, length)[0]
+    return total
 
 
-def crossed(objective: Objective, gaps: Gaps) -> Array:
-    """For each switch, whether rows lie on it or on both sides of it."""
-    below = mean_over_rows(objective, gaps.values < 0)
-    return (mean_over_rows(objective, gaps.touching) > 0) | (
-        (below > 0) & (mean_over_rows(objective, gaps.values >= 0) > 0)
-    )
+def _mover_counts(pools: Pools, theta: Array) -> Array:
+    """How many parameters move each pool's gaps. A solution passes through as many rows, whatever the density."""
+
+    def of_part(part: Objective, counted: Array) -> Array:
+        mix = irregular(counted.size).reshape(counted.shape)
+        return jnp.abs(jax.jacfwd(lambda at: Pools(part, counted).sum(raw_gaps(part, at)[0] * mix))(theta))
+
+    slopes = _summed(pools.objective, of_part, (pools.counted,), len(theta) * pools.counted.shape[1])
+    return jnp.sum(slopes != 0, 1)
 
 
-def _kernel_weights(objective: Objective, gaps: Gaps) -> Array:
-    """Each row's stand-in for δ(s), (n, switches)."""
-    n, size, touching = objective.count, objective.program.chart.size, gaps.touching
-    tied = mean_over_rows(objective, touching)
-    # A solution passes through as many rows as it has parameters, whatever the density there.
-    chance = jnp.clip(1 - size / (n * tied + 1e-300), 0.0, 1.0)
-    counted = jnp.where(touching, chance[None, :], 1.0)
-    level = jnp.clip(mean_over_rows(objective, (gaps.values < 0) & ~touching) + tied / 2, 0.5 / n, 1 - 0.5 / n)
-    z = special.ndtri(level)
+def _kernel(pools: Pools, gaps: Gaps, movers: Array) -> tuple[Array, Array]:
+    """Each gap's stand-in for δ(s), and whether it is within the kernel's reach."""
+    n, touching, distance = pools.count + 1e-300, gaps.touching(pools), jnp.where(pools.counted, gaps.values, 0.0)
+    tied = pools.mean(touching)
+    chance = jnp.clip(1 - movers / (n * tied + 1e-300), 0.0, 1.0)
+    counted = jnp.where(touching, pools.spread(chance), 1.0)
+    level = jnp.clip(pools.mean((distance < 0) & ~touching) + tied / 2, 0.5 / n, 1 - 0.5 / n)
+    z = special.ndtri(jnp.where(switches_of(pools.objective).one_sided, 0.5, level))
     half_width = 1.566 * (1.5 * jnp.exp(-(z**2)) / (2 * np.pi) / (2 * z**2 + 1) / n) ** (1 / 3)
-    wanted = tied * chance + jnp.maximum(1.25 * half_width, jnp.maximum(tied * chance, 2 * size / n))
+    wanted = tied * chance + jnp.maximum(1.25 * half_width, jnp.maximum(tied * chance, 2 * movers / n))
     wanted = jnp.minimum(wanted, tied * chance + 0.7 * (1 - tied))
 
     def kernel(log_width: Array) -> Array:
-        return counted * jnp.exp(-0.5 * (gaps.values * jnp.exp(-log_width)[None, :]) ** 2)
+        return counted * jnp.exp(-0.5 * (distance * pools.spread(jnp.exp(-log_width))) ** 2)
 
     def refine(i: Array, log_width: Array) -> Array:
         # The share covered grows about as the width does.
-        shortfall = jnp.log(wanted / mean_over_rows(objective, kernel(log_width)))
+        shortfall = jnp.log(wanted / pools.mean(kernel(log_width)))
         return log_width + jnp.clip(shortfall, -2.0, 2.0) / (1 + i / 6)
 
-    log_width = lax.stop_gradient(lax.fori_loop(0, 12, refine, jnp.log(gaps.scale * wanted * 2)))
-    density = kernel(log_width) * jnp.exp(-log_width)[None, :] / np.sqrt(2 * np.pi)
-    return jnp.where(crossed(objective, gaps)[None, :], density, 0.0)
+    log_width = lax.fori_loop(0, 12, refine, jnp.log(gaps.scale * wanted * 2))
+    within = pools.counted & (jnp.abs(distance) < pools.spread(_REACH * jnp.exp(log_width)))
+    density = kernel(log_width) * pools.spread(jnp.exp(-log_width)) / np.sqrt(2 * np.pi)
+    return jnp.where(within, density, 0.0), within
 
 
-def kink_bread(objective: Objective, theta: Array, gaps: Gaps) -> Array:
-    program = objective.program
-    formula, total = program.formula, jnp.zeros((program.equation_count, len(theta)))
-    kinks = [k for k, switch in enumerate(program.switches) if switch.kind is Break.KINK and switch.per_row]
-    if formula is None or not kinks:
-        return total
-    density = weigh(_kernel_weights(objective, gaps), objective.weights)
-    for k in kinks:
-        switch, jumps = program.switches[k], program.rounded.jumps[k]
-        slopes = [slope for (slope,) in formula.slopes([switch.gap])]
+def _tied_rows(pools: Pools, gaps: Gaps, movers: Array) -> Array:
+    """1 for each of the gaps that are tied nearest to zero, less the share of them that a solution passes through."""
+    nearest = -pools.largest(-jnp.abs(gaps.values))[0]
+    tied = pools.counted & (jnp.abs(gaps.values) <= pools.spread(nearest) + gaps.tolerance(pools))
+    count = pools.count * pools.mean(tied)
+    return jnp.where(tied, pools.spread(jnp.clip(1 - movers / (count + 1e-300), 0.0, 1.0)), 0.0)
 
-        def at_kink(inputs: Any, switch: Any = switch, jumps: Any = jumps, slopes: Any = slopes) -> tuple[Array, Array]:
-            # The row is moved on to the kink first, where the jump has no part that is merely smooth change.
-            predicted, pull = jax.vjp(lambda theta: formula.predict(theta, inputs), theta)
-            gap, *rates = formula.at([switch.gap, *slopes], predicted, inputs)
-            for a in switch.movers:
-                step = jnp.where(rates[a] != 0, gap / jnp.where(rates[a] != 0, rates[a], 1.0), 0.0)
-                predicted[a], gap = predicted[a] - step, jnp.where(rates[a] != 0, 0.0, gap)
-            values = formula.at([*slopes, *jumps], predicted, inputs)
-            (direction,), jump = pull(values[: len(slopes)]), jnp.stack(values[len(slopes) :])
-            left = jump * direction if program.maximises else jump
-            usable = jnp.isfinite(jnp.sum(left) + jnp.sum(direction))
-            return jnp.where(usable, left, 0.0), jnp.where(usable, direction, 0.0)
 
-        left, right = objective.map_rows(at_kink)
-        total = total - weigh(left, density[:, k]).T @ right
-    return total
+def _slope_jumps(pools: Pools, gaps: Gaps, pull: Array, density: Array) -> Array:
+    """The jump in a maximand's slope along each gap, from the `pull`, which is that jump times the gap."""
+    usable = (density > 0) & ~gaps.touching(pools) & jnp.isfinite(pull)
+    distance, jumps = jnp.where(usable, jnp.abs(gaps.values), 0.0), jnp.where(usable, pull / gaps.values, 0.0)
+
+    def mean(values: Array) -> Array:
+        return pools.spread(pools.sum(usable * values) / (pools.sum(usable) + 1e-300))
+
+    # Where the data's own mean has the kink, as in a broken line, the jumps grow with the distance on both sides.
+    offsets = distance - mean(distance)
+    trend = mean(offsets * jumps) / (mean(offsets**2) + 1e-6 * mean(distance) ** 2 + 1e-300)
+    jumps = jumps - trend * distance
+    return jnp.where(usable, jumps, mean(jumps))
+
+
+def kink_share(objective: Objective, theta: Array, gaps: Gaps, breaks: Breaks, units: Units) -> KinkShare:
+    switches, maximises = switches_of(objective), objective.program.maximises
+
+    def part_way(share: Array | float, rates: Array) -> Array:
+        """The sides when θ has gone this share of the way across. Switches in one place then move as one."""
+        return jnp.where(rates > 0, share, 1 - share)
+
+    pools = gaps.pools(objective)
+    # With every side part of the way, only the data can leave a switch without effect.
+    effect = pull_of_sides(objective, theta, jnp.where(pools.counted, part_way(0.3, gaps.rates), gaps.sides), units)
+    pools = Pools(objective, pools.counted & ((effect != 0) | gaps.touching(pools)))
+    near = gaps.near(pools)
+    pools = Pools(objective, pools.counted & pools.spread(near & breaks.kink & switches.per_row))
+    movers = _mover_counts(pools, theta)
+    density, within = lax.stop_gradient(_kernel(pools, gaps, movers))
+    curved = switches.curved_in_sides or len(switches.found) > 2
+    shares = (np.arange(_CURVED_NODES) + 0.5) / _CURVED_NODES if curved else np.array([0.5])
+
+    def across(fn: Callable[[Array], Array], within: Array, rates: Array, sharp: Array) -> Array:
+        """The mean of `fn(sides)` as the gaps near zero are taken across."""
+
+        def at(share: Array) -> Array:
+            return fn(jnp.where(within, part_way(share, rates), sharp))
+
+        if len(shares) == 1:
+            return at(shares[0])
+        zero = jnp.zeros(jax.eval_shape(at, shares[0]).shape)
+        return lax.scan(lambda total, share: (total + at(share) / len(shares), None), zero, shares)[0]
+
+    if maximises:
+        pull = across(lambda sides: pull_of_sides(objective, theta, sides, units), within, gaps.rates, gaps.sides)
+        known: tuple[Array, ...] = (_slope_jumps(pools, gaps, pull, density),)
+    else:
+        known = within, gaps.rates, gaps.sides
+
+    def of_part(part: Objective, density: Array, tied: Array, *known: Array) -> Array:
+        slopes = jax.jacfwd(lambda at: raw_gaps(part, at)[0])(theta)
+        slopes = jnp.where((density != 0)[..., None] | (tied != 0)[..., None], slopes, 0.0)
+        amounts = jnp.concatenate([-density[..., None] * slopes, tied[..., None]], -1)
+        if maximises:
+            amounts = amounts * weigh(known[0], None if part.program.whole_sample else part.weights)[..., None]
+            return jnp.einsum("nki,nkj->ij", slopes, amounts)
+
+        def jumps(sides: Array) -> Array:
+            total = jax.linearize(lambda sides: with_sides(part, sides).total(theta), sides)[1]
+            return jax.vmap(total, -1, -1)(amounts)
+
+        return across(jumps, *known)
+
+    arrays = density, _tied_rows(pools, gaps, movers), *known
+    sums = _summed(objective, of_part, arrays, 2 * len(theta) * len(switches.pools))
+    return KinkShare(sums[:, :-1], sums[:, -1], near)

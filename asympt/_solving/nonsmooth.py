@@ -4,159 +4,220 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._compiling import batching
-from .._derivatives.switches import Break
-from .._numerics.linalg import MAX_INFLATION, diagonal
-from .kernel_bread import Gaps, crossed, kink_bread, mean_over_rows, measure_gaps
-from .linearisation import linearise, to_natural, value_of
-from .merit import MeritFunction, merit_at
+from .._numerics.linalg import diagonal
+from .breaks import measure_breaks
+from .differenced_bread import check_derivatives
+from .gaps import Gaps, measure_gaps, measure_units, switches_of
+from .linearisation import linearise
+from .merit import merit_at
 from .newton import approach
+from .ripples import across_ripples, has_ripples, ripple_slack
+from .roughness import (
+    Roughness,
+    at_switches,
+    by_differences,
+    is_near_a_switch,
+    only_if,
+    solution_from,
+    sums_between_switches,
+)
 from .solution import Solution, Task
 from .status import Status, estimate_is_valid, first_status
 from .trust_region import climb, plain_frame
 
-_SHRINK = 0.1
-_STAGES = 10
-_RIPPLES = 4
+# Each stage has this share of the last one's widths, which end at about 10⁻¹⁰ of the gaps.
+_SHRINK, _STAGES = 0.1, 11
+# The path is extended to this share of its last width. The rows that it ends on then keep the side that they came
+# from, which rounding would otherwise choose.
+_LEFT_OF_PATH = 1e-2
+# A smoothed problem speaks for the true one if its widths are below this share of the gaps.
+_SHARP = 1e-6
 
 # From a smoothed task, its width as a share of the mean gap, and whether to run, to that task's solution.
 Stage = Callable[[Task, Array, Array], Array]
-
-
-def _kinds(task: Task, kind: Break, per_row: bool = True) -> np.ndarray:
-    return np.array([s.kind is kind and s.per_row == per_row for s in task.objective.program.switches])
-
-
-def _smoothed(task: Task, start: Array, widths: Array) -> Task:
-    objective = task.objective
-    rounded = dataclasses.replace(
-        objective, program=objective.program.rounded.program, captured=(*objective.captured, widths)
-    )
-    return task._replace(objective=rounded, start=start)
 
 
 class _Path(NamedTuple):
     u: Array
     previous: Array
     widths: Array
+    scale: Array
 
 
-def _follow(task: Task, stage: Stage, first_width: float, active: Array) -> tuple[Array, Task]:
-    """The limit of the path, and the last smoothed task, whose start is its solution."""
-    objective, chart, walls = task.objective, task.chart, _kinds(task, Break.WALL)
+def _smoothed(task: Task, start: Array, widths: Array) -> Task:
+    objective = task.objective
+    captured = (*objective.captured, widths[switches_of(objective).pools])
+    smoothed = dataclasses.replace(objective, program=objective.program.smoothed, captured=captured)
+    return task._replace(objective=smoothed, start=start)
+
+
+def _resolved_scale(gaps: Gaps) -> Array:
+    """The scale of the gaps, or a larger one if the last widths would otherwise be lost in rounding."""
+    return jnp.maximum(gaps.scale, 1e10 * gaps.resolution)
+
+
+def _follow(
+    task: Task, stage: Stage, first_width: float, scaled_stages: int, rounded: Array, walls: Array, active: Array
+) -> tuple[Array, Task]:
+    """The limit of the path, and the last smoothed task, whose start is its solution.
+
+    `rounded` and `walls` say which pools of gaps are rounded, and which get a barrier.
+    """
+    objective, chart, walled = task.objective, task.chart, switches_of(task.objective).may_be_wall.any()
     # More moments than parameters cannot all cross zero at once, so finer smoothing would only add local optima.
-    finest = 1 / objective.count if objective.program.form == "moments" else 0.0
+    surplus = objective.program.form == "moments"
+    finest = 0.5 / jnp.sqrt(objective.count) if surplus else 0.0
 
     def ahead(path: _Path, share: Array | float) -> Array:
         # Near its end the path is a straight line in the width.
         guess = path.u + share * (path.u - path.previous)
         usable = jnp.all(chart.inside(guess))
-        if walls.any():
-            usable &= jnp.isfinite(objective.total(chart.natural(guess)))
+        if walled:
+            usable &= jnp.all(jnp.isfinite(objective.total(chart.natural(guess))))
         return jnp.where(usable, guess, path.u)
 
     def advance(k: Array, path: _Path) -> _Path:
         relative = jnp.maximum(first_width * _SHRINK ** jnp.maximum(k - 1, 0), finest)
-        gaps = measure_gaps(objective, chart.natural(path.u))
-        # The first two stages learn the gaps' scale, which at the start may be far too large.
-        scale = jnp.where(k < 2, jnp.maximum(gaps.scale, 1e9 * gaps.resolution), path.widths[1])
-        widths = jnp.where(walls, relative, relative * scale)
+
+        def learn_scale() -> Array:
+            gaps = measure_gaps(task, chart.natural(path.u))
+            scale = _resolved_scale(gaps)
+            # An outlier adds to the value but not to what a stage can gain.
+            mean = gaps.pools(objective).mean(jnp.abs(gaps.values))
+            return jnp.stack([scale, scale / jnp.maximum(mean, scale)])
+
+        # At the start the gaps may be far too large, so their scale is taken again as the path goes on.
+        scale = lax.cond(k < scaled_stages, learn_scale, lambda: path.scale)
+        widths = jnp.where(walls, -relative, jnp.where(rounded, relative * scale[0], 0.0))
         start = ahead(path, jnp.where((k > 3) & (relative > finest), _SHRINK, 0.0))
-        # An outlier adds to the value but not to what a stage can gain.
-        share = jnp.min(scale / jnp.maximum(mean_over_rows(objective, jnp.abs(gaps.values)), scale))
-        return _Path(
-            stage(_smoothed(task, start, widths), relative * share, active), path.u, jnp.stack([widths, scale])
-        )
+        return _Path(stage(_smoothed(task, start, widths), relative * jnp.min(scale[1]), active), path.u, widths, scale)
 
-    start = jnp.asarray(task.start)
-    path = lax.fori_loop(0, _STAGES, advance, _Path(start, start, jnp.ones((2, len(walls)))))
-    limit = ahead(path, (1 - 1e-4 * walls.any()) * _SHRINK / (1 - _SHRINK))
-    if objective.program.form == "moments":
-        limit = _across_ripples(task, limit)
-        return limit, _smoothed(task, limit, path.widths[0])
-    return limit, _smoothed(task, path.u, path.widths[0])
-
-
-def _across_ripples(task: Task, u: Array) -> Array:
-    """Moves on from a local optimum of moments that jump, along steps by the kernel bread, while that gains."""
-    objective, chart, merit = task.objective, task.chart, MeritFunction(task, task.whitener)
-    theta = chart.natural(u)
-    sums = objective.passes()(theta)
-    sums = sums._replace(bread=sums.bread + kink_bread(objective, theta, measure_gaps(objective, theta)))
-    inverse = linearise(task, u, sums, free_scale=False).inverse
-
-    def advance(_: Array, u: Array) -> Array:
-        step = jnp.nan_to_num(inverse @ objective.score(chart.natural(u)))
-        points = u[None, :] + np.linspace(0, 1.25, 6)[:, None] * step[None, :]
-        values = lax.map(merit.value, points)
-        return points[
-            jnp.argmax(jnp.where(jax.vmap(chart.inside)(points).all(1) & ~jnp.isnan(values), values, -np.inf))
-        ]
-
-    return lax.fori_loop(0, _RIPPLES, advance, u)
-
-
-def _assess(task: Task, u: Array, last: Task | None) -> tuple[Solution, Gaps]:
-    """The solution at `u` with the kinks' share of the bread. `last` supplies the score if `u` is on a kink."""
-    objective, chart = task.objective, task.chart
-    theta = chart.natural(u)
-    sums, gaps = objective.passes()(theta), measure_gaps(objective, theta)
-    value = value_of(task, sums)
-    score = sums.score if last is None else last.objective.score(chart.natural(last.start))
-    sums = sums._replace(score=score, bread=sums.bread + kink_bread(objective, theta, gaps))
-    gap = jnp.abs(u - chart.nearest_bound(u))
-    at_bound = (
-        task.movable & (gap <= 1e-8 * jnp.abs(u - task.start)) if chart.bounded.any() else jnp.zeros(len(u), bool)
+    start, ones = jnp.asarray(task.start), jnp.ones(len(rounded))
+    path = lax.fori_loop(
+        0, _STAGES // 2 if surplus else _STAGES, advance, _Path(start, start, ones, jnp.stack([ones] * 2))
     )
-    score, inverse, inflation = linearise(task._replace(free=task.movable & ~at_bound), u, sums, free_scale=False)
-    step, inverse = chart.jacobian(u) @ (inverse @ score), to_natural(task, u, inverse)
-    variance = objective.meat(theta, through=inverse)
+    limit = path.u if surplus else ahead(path, (1 - _LEFT_OF_PATH) * _SHRINK / (1 - _SHRINK))
+    return limit, _smoothed(task, path.u, path.widths)
+
+
+def _is_peak(task: Task, value: Array, last: Task) -> Array:
+    """On a wall or on a kink in θ itself the score does not vanish, and the last smoothed problem has to testify."""
+    objective, theta = task.objective, task.chart.natural(last.start)
+    score, inverse, inflation = linearise(task, last.start, last.objective.passes()(theta), free_scale=False)
+    if not objective.program.maximises:
+        step = inverse @ score
+        return (inflation < 1e15) & jnp.all(jnp.abs(step) <= 1e-8 * (jnp.abs(last.start) + jnp.abs(task.start)))
+    scale = 1.0 if objective.program.is_likelihood else jnp.abs(value) / objective.count
+    settled = jnp.abs(value - objective.total(theta)) < 1e-5 * scale
+    return settled & (inflation < 1e15) & (score @ inverse @ score < 1e-6 * scale)
+
+
+def _assess(task: Task, u: Array, at_bound: Array, found: Roughness, last: Task | None, followed: Array) -> Solution:
+    """The solution at `u`, with the share of the bread that was `found`.
+
+    Where the path was `followed`, `u` is on a kink, and its `last` smoothed task supplies the score.
+    """
+    objective, chart = task.objective, task.chart
+    inner, switches = task._replace(free=task.movable & ~at_bound), switches_of(objective)
+    plain = sums_between_switches(task, chart.natural(u))
+    sums = plain._replace(bread=plain.bread + found.bread)
+    surplus = objective.program.form == "moments"
+    if last is not None and not surplus:
+        sums = sums._replace(score=jnp.where(followed, last.objective.score(chart.natural(last.start)), sums.score))
+    solution, step = solution_from(inner, u, sums)
+    solution = solution._replace(value=solution_from(inner, u, plain)[0].value)
 
     # One row's jump moves the estimate by about 1/√n of an error, and the score must be well within that.
-    # Even the global optimum of surplus moments that jump is some n^(−1/4) errors from where the step vanishes.
-    surplus = objective.program.form == "moments"
-    slack = jnp.clip(50 / jnp.sqrt(objective.count), 0.1, 1.0) if surplus else 1e-3 / objective.count
-    stationary = jnp.all(step**2 <= slack * diagonal(variance) + (1e-12 * theta) ** 2)
-    on_gap = crossed(objective, gaps)
-    irregular = jnp.any(on_gap & (_kinds(task, Break.JUMP) | _kinds(task, Break.KINK, per_row=False)))
+    slack = 1e-3 / objective.count
+    if has_ripples(objective):
+        slack = jnp.where(followed & (not surplus), slack, ripple_slack(objective))
+    natural_step = chart.jacobian(u) @ step
+    stationary = jnp.all(natural_step**2 <= slack * diagonal(solution.sandwich) + (1e-12 * solution.theta) ** 2)
+    if last is not None and not surplus:
+        widths = last.objective.captured[-1]
+        sharp = jnp.all(widths <= _SHARP * _resolved_scale(measure_gaps(task, solution.theta))[switches.pools])
+        stationary &= sharp | ~followed
+    regularity = found.status(solution)
     status = first_status(
-        (~jnp.isfinite(value), Status.NOT_CONVERGED),
-        (~(inflation < MAX_INFLATION), Status.NOT_IDENTIFIED),
+        (~jnp.isfinite(solution.value), Status.NOT_CONVERGED),
+        (solution.status != Status.OK.value, solution.status),
         (~stationary, Status.NOT_CONVERGED),
+        (regularity != Status.OK.value, regularity),
         (jnp.any(at_bound), Status.BOUNDARY),
-        (irregular, Status.NOT_REGULAR),
     )
+    if last is not None and (switches.may_be_wall.any() or not switches.per_row.all()):
+        peak = _is_peak(task, solution.value, last)
+        status = first_status(
+            (found.stuck & followed & peak, Status.NOT_REGULAR), (found.stuck, Status.NOT_CONVERGED), (True, status)
+        )
     u = jnp.where(at_bound, chart.nearest_bound(u), u)
-    return Solution(chart.natural(u), u, value, inverse, variance, status, at_bound, at_bound.astype(float)), gaps
+    involved = (at_bound & (status == Status.BOUNDARY.value)).astype(float)
+    return solution._replace(theta=chart.natural(u), point=u, status=status, at_bound=at_bound, involved=involved)
+
+
+def _on_bounds(task: Task, u: Array) -> Array:
+    if not task.chart.bounded.any():
+        return jnp.zeros(len(u), bool)
+    return task.movable & (jnp.abs(u - task.chart.nearest_bound(u)) <= 1e-8 * jnp.abs(u - task.start))
+
+
+def _finish(
+    task: Task, u: Array, at_bound: Array, last: Task | None, followed: Array, active: Array
+) -> tuple[Solution, Roughness]:
+    """Measures the function at `u`, and moves on from there if no path leads to its solution."""
+    inner, opaque = task._replace(free=task.movable & ~at_bound), switches_of(task.objective).opaque
+
+    def measure(u: Array) -> Roughness:
+        theta = task.chart.natural(u)
+        found = at_switches(task, theta, active)
+        return by_differences(inner, u, sums_between_switches(task, theta), found, active) if opaque else found
+
+    if has_ripples(task.objective):
+        end_of_path = u
+        u, found = across_ripples(inner, u, measure)
+        followed &= jnp.all(u == end_of_path) & ~(opaque & found.kinked)
+    else:
+        found = measure(u)
+    return _assess(task, u, at_bound, found, last, followed), found
 
 
 def follow_quickly(task: Task, active: Array) -> tuple[Solution, Array]:
-    """The short program for a problem that is piecewise linear, where plain Newton has nothing to work with."""
+    """The fast solver for a problem that is piecewise linear, where plain Newton has nothing to work with."""
+    walls = jnp.asarray(switches_of(task.objective).is_wall)
 
     def stage(smoothed: Task, relative: Array, active: Array) -> Array:
         maximises = smoothed.objective.program.maximises
         return approach(smoothed, 1e-2 * relative if maximises else 1e-4 / task.objective.count, active)
 
-    solution, _ = _assess(task, *_follow(task, stage, 0.3, active))
-    return solution, solution.status == Status.OK.value
+    u, last = _follow(task, stage, 0.3, 2, ~walls, walls, active)
+    solution, found = _finish(task, u, _on_bounds(task, u), last, active, active)
+    return solution, estimate_is_valid(solution.status) & ~jnp.any(solution.at_bound) & ~found.jumps
 
 
-def with_breaks(task: Task, smooth: Solution) -> Solution:
-    """A solution that was found between the breaks, with the bread and the verdict that they call for."""
-    if not (_kinds(task, Break.KINK) | _kinds(task, Break.JUMP)).any():
-        return smooth
-    solution, gaps = _assess(task, smooth.point, None)
-    return batching.choose(
-        (smooth.status == Status.OK.value) & jnp.any(crossed(task.objective, gaps)), solution, smooth
+def with_breaks(task: Task, smooth: Solution, settled: Array) -> tuple[Solution, Array]:
+    """What Newton's method has `settled` between the switches, with the bread and the verdict that they call for."""
+    switches = switches_of(task.objective)
+    if switches.opaque:
+        settled &= jnp.logical_and(*check_derivatives(task, smooth))
+    if switches.is_wall.all():
+        return smooth, settled
+    if not switches.in_rows or (switches.one_sided | ~switches.per_row | switches.is_wall).all():
+        # Rows seldom come near such switches, so the rest is compiled only if they do.
+        return smooth, settled & ~is_near_a_switch(task, smooth.theta)
+    found = at_switches(task, smooth.theta, settled)
+    no = jnp.array(False)
+    solution = only_if(
+        found.kinked | found.jumps, lambda: _assess(task, smooth.point, smooth.at_bound, found, None, no), smooth
     )
+    return solution, settled & ~found.stuck & estimate_is_valid(solution.status)
 
 
-def _off_walls(task: Task, u: Array) -> Array:
+def _off_walls(task: Task, u: Array, walls: Array) -> Array:
     """A point near `u` that touches no wall, for a barrier to start from: back towards the start, or downhill."""
     objective, chart = task.objective, task.chart
     slope = jnp.where(task.movable, objective.score(chart.natural(u)) @ chart.jacobian(u), 0.0)
@@ -166,43 +227,48 @@ def _off_walls(task: Task, u: Array) -> Array:
 
     def clear(point: Array) -> Array:
         theta = chart.natural(point)
-        touched = mean_over_rows(objective, measure_gaps(objective, theta).touching) > 0
-        return jnp.isfinite(objective.total(theta)) & ~jnp.any(touched & _kinds(task, Break.WALL))
+        gaps = measure_gaps(task, theta)
+        pools = gaps.pools(objective)
+        return jnp.isfinite(objective.total(theta)) & ~jnp.any(pools.any(gaps.touching(pools)) & walls)
 
     points = u[None, :] + jnp.stack(moves)
     return points[jnp.argmax(lax.map(clear, points) & jnp.all(lax.map(chart.inside, points), 1))]
 
 
+def _what_to_smooth(task: Task, theta: Array) -> tuple[Array, Array, Array]:
+    """The pools to round, those to give a barrier, and whether any of them can have stopped a search at θ."""
+    objective, switches = task.objective, switches_of(task.objective)
+    gaps, rounded, walls = measure_gaps(task, theta), jnp.asarray(~switches.is_wall), jnp.asarray(switches.is_wall)
+    if not switches.is_wall.all():
+        breaks = measure_breaks(task, theta, gaps, measure_units(objective, theta))
+        rounded, walls = (breaks.kink | ~breaks.known) & ~breaks.wall, breaks.wall & switches.may_be_wall
+    near = gaps.near(gaps.pools(objective))
+    return rounded, walls, jnp.any((rounded & (near | ~switches.per_row)) | (walls & near))
+
+
 def follow_thoroughly(task: Task, smooth: Solution | None, active: Array) -> Solution:
-    """The long program. `smooth` is where the search that ignores breaks ended, if there was one."""
-    objective, chart = task.objective, task.chart
+    """The fallback solver. `smooth` is where the search that ignores switches ended, if there was one."""
+    objective, chart, switches = task.objective, task.chart, switches_of(task.objective)
 
     def stage(smoothed: Task, relative: Array, active: Array) -> Array:
         merit = merit_at(smoothed, smoothed.start)
         return climb(merit, smoothed.start, plain_frame(task.movable), jnp.minimum(1.0, 30 * relative), active).u
 
-    start, wanted = task.start, active
-    if smooth is not None:
-        gaps = measure_gaps(objective, smooth.theta)
-        wanted &= (smooth.status != Status.OK.value) & jnp.any(crossed(objective, gaps))
-        start = _off_walls(task, smooth.point) if _kinds(task, Break.WALL).any() else smooth.point
-    u, last = _follow(task._replace(start=start), stage, 0.03, wanted)
-    solution, gaps = _assess(task, u, last)
-
-    # On a wall or on a kink in θ itself the score does not vanish, and the smoothed problem has to testify.
-    stuck = jnp.any(jnp.any(gaps.touching, 0) & (_kinds(task, Break.WALL) | _kinds(task, Break.KINK, per_row=False)))
-    if objective.program.maximises:
-        sums = last.objective.passes()(chart.natural(last.start))
-        score, inverse, inflation = linearise(task, last.start, sums, free_scale=False)
-        scale = 1.0 if objective.program.is_likelihood else jnp.abs(solution.value) / objective.count
-        settled = jnp.abs(solution.value - objective.total(chart.natural(last.start))) < 1e-5 * scale
-        peak = settled & (inflation < 1e15) & (score @ inverse @ score < 1e-6 * scale)
-        status = jnp.where(peak, Status.NOT_REGULAR.value, Status.NOT_CONVERGED.value).astype(jnp.int32)
-        solution = solution._replace(status=jnp.where(stuck, status, solution.status))
+    u = jnp.asarray(task.start) if smooth is None else smooth.point
+    last, followed = None, jnp.array(False)
+    if len(switches.pools):
+        rounded, walls, stopped = _what_to_smooth(task, chart.natural(u))
+        followed = active if smooth is None else active & stopped & (smooth.status != Status.OK.value)
+        start = _off_walls(task, u, walls) if switches.may_be_wall.any() and objective.program.maximises else u
+        limit, last = _follow(task._replace(start=start), stage, 0.03, _STAGES // 2, rounded, walls, followed)
+        u = jnp.where(followed, limit, u)
+    at_bound = _on_bounds(task, u) if smooth is None else jnp.where(followed, _on_bounds(task, u), smooth.at_bound)
+    solution, found = _finish(task, u, at_bound, last, followed, active)
     if smooth is None:
         began = jnp.isfinite(jnp.sum(objective.total(chart.natural(task.start))))
         return solution._replace(status=first_status((~began, Status.INVALID_START), (True, solution.status)))
-    smooth = with_breaks(task, smooth)
+    # The smooth verdict stands where nothing is broken, and where it says better why there is no estimate.
+    rough = followed | found.is_broken
     return batching.choose(
-        wanted & (estimate_is_valid(solution.status) | estimate_is_valid(smooth.status)), solution, smooth
+        rough & (estimate_is_valid(solution.status) | estimate_is_valid(smooth.status)), solution, smooth
     )

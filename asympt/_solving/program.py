@@ -3,21 +3,24 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from .._derivatives.dependence import Degree
 from .._derivatives.formula import Formula
 from .._derivatives.graph import Node
 from .._derivatives.scalarise import NotScalar
-from .._derivatives.smoothing import smooth
-from .._derivatives.switches import Break, Switch, find_special_values, find_switches
+from .._derivatives.smoothing import smoothed_trace, trace_with_given_sides
+from .._derivatives.switches import Switches, find_switches
 from .._derivatives.tracing import Trace
 from .._inputs.chart import Chart
-from .._inputs.data import Table
+from .._inputs.data import MASK, Table
+from .._inputs.domains import Simplex
 from .._inputs.layout import Layout
 from .problems import Form
 
@@ -29,8 +32,8 @@ _MAX_SCALAR_EQUATIONS = 40
 class Derivatives:
     """Nodes for a row's term and its derivatives in the formula's predictors.
 
-    For a maximand `terms` has one node, `slopes[a]` its derivative in predictor a, and `bends[a, b]` its
-    second derivatives for b ≤ a. For equations `slopes[a]` has a node for each, and there are no `hessian`.
+    For a maximand `terms` has one node, `slopes[a]` its derivative in predictor a, and `hessian[a, b]` its
+    second derivatives for b ≤ a. For equations `slopes[a]` has a node for each, and there is no `hessian`.
     """
 
     terms: list[Node]
@@ -51,7 +54,10 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Without a `formula`, JAX differentiates the function as array code, and `path` says why."""
+    """Without a `formula`, JAX differentiates the function as array code, and `path` says why.
+
+    `switches` is None only if the function is proved smooth.
+    """
 
     form: Form
     role: str
@@ -65,30 +71,47 @@ class Program:
     formula: Formula | None
     derivatives: Derivatives | None
     path: str
-    switches: Sequence[Switch] = ()
-    special_values: Sequence[Node] = ()
+    switches: Switches | None
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .prepare import restored
 
         return restored, (*self.origin, self.layout)
 
-    @functools.cached_property
-    def rounded(self) -> "Rounded":
-        assert self.formula is not None and self.derivatives is not None
-        terms, captured_count = self.derivatives.terms, self.trace.captured_count
-        formula, jumps = smooth(self.formula, self.switches, terms, self.maximises, captured_count)
-        derivatives = _differentiate(formula, self.form)
-        return Rounded(dataclasses.replace(self, formula=formula, derivatives=derivatives, switches=()), jumps)
+    def with_smooth_trace(self, trace: Trace) -> "Program":
+        """The same kind of problem for another function, which is smooth by construction."""
+        formula, derivatives, _ = _scalar_form(trace, self.form, self.whole_sample)
+        return dataclasses.replace(self, trace=trace, formula=formula, derivatives=derivatives, switches=None)
 
-    @property
-    def piecewise_linear(self) -> bool:
-        """Whether some predictor has a kink in the rows and no curvature besides."""
-        if self.formula is None or self.derivatives is None:
+    @functools.cached_property
+    def smoothed(self) -> "Program":
+        assert self.switches is not None
+        # Gauss–Newton would leave out the curvature of the rounded kinks, so a sum of squares becomes a plain maximand.
+        plain = dataclasses.replace(self, form="maximand") if self.maximises else self
+        return plain.with_smooth_trace(
+            smoothed_trace(self.switches, self.term_from if self.form == "residual" else None, self.maximises)
+        )
+
+    @functools.cached_property
+    def with_given_sides(self) -> "Program":
+        assert self.switches is not None
+        return self.with_smooth_trace(trace_with_given_sides(self.switches, self.whole_sample))
+
+    @functools.cached_property
+    def lacks_curvature(self) -> bool:
+        """Whether some parameter has no curvature but what switches in the rows may give it. That picks the solver."""
+        if self.switches is None or not self.switches.in_rows:
             return False
-        found, zero = self.derivatives, self.formula.graph.zero
-        kinked = {s.movers[0] for s in self.switches if s.kind is Break.KINK and s.per_row}
-        return any(found.hessian[a, a] is zero if self.maximises else set(found.slopes[a]) == {zero} for a in kinked)
+        if self.switches.degree <= (Degree.LINEAR if self.form == "maximand" else Degree.CONSTANT):
+            return True
+        formula, found = self.with_given_sides.formula, self.with_given_sides.derivatives
+        if formula is None or found is None:
+            return False
+        zero, curved = formula.graph.zero, set[int]()
+        for a, predictor in enumerate(formula.predictors):
+            if any(node is not zero for node in ([found.hessian[a, a]] if self.maximises else found.slopes[a])):
+                curved.update(predictor.parameters)
+        return len(curved) < self.layout.size
 
     @property
     def maximises(self) -> bool:
@@ -102,11 +125,18 @@ class Program:
         """The numbers through which θ acts on one row."""
         return theta if self.formula is None else jnp.stack(self.formula.predict(theta, inputs))
 
-    def output_at(self, predicted: Any, inputs: Any) -> Array:
-        """The user's function on one row, flat."""
+    def _output_at(self, predicted: Any, inputs: Any) -> Array:
         if self.formula is None:
             return self.trace(predicted, *inputs).ravel()
         return jnp.stack(self.formula.at(self.formula.outputs, list(predicted), inputs))
+
+    def _smooth_output_at(self, predicted: Any, inputs: Any) -> Array:
+        """Its name tells a proof of smoothness, if this is part of a larger function, that one has been made."""
+        return self._output_at(predicted, inputs)
+
+    def output_at(self, predicted: Any, inputs: Any) -> Array:
+        """The user's function on one row, flat."""
+        return (self._smooth_output_at if self.switches is None else self._output_at)(predicted, inputs)
 
     def output(self, theta: Array, inputs: Any) -> Array:
         return self.output_at(theta if self.formula is None else self.formula.predict(theta, inputs), inputs)
@@ -122,13 +152,6 @@ class Program:
 
     def read(self, table: Table) -> tuple[Any, ...]:
         return tuple(table.columns[position].read(dtype) for position, dtype in self.trace.reads)
-
-
-class Rounded(NamedTuple):
-    """The program of `smoothing.smooth`, and the jumps at its kinks."""
-
-    program: Program
-    jumps: list[list[Node]]
 
 
 def _differentiate(formula: Formula, form: Form) -> Derivatives:
@@ -157,24 +180,41 @@ def _describe(formula: Formula) -> str:
     return f"linear predictor: {' and '.join(map(str, widths))} coefficients{others}"
 
 
+def _scalar_form(trace: Trace, form: Form, whole_sample: bool) -> tuple[Formula | None, Derivatives | None, str]:
+    """The function's formula and its derivatives, if it has one, and the `path` that says so."""
+    try:
+        if whole_sample:
+            raise NotScalar("its terms depend on the whole sample")
+        formula = Formula(trace)
+        return formula, _differentiate(formula, form), _describe(formula)
+    except NotScalar as reason:
+        return None, None, f"general: {reason}"
+
+
+def known_positive(chart: Chart) -> np.ndarray:
+    """Which elements of θ are positive inside the domain."""
+    return np.concatenate(
+        [
+            chart.lower[piece.box] >= 0
+            if piece.domain is None
+            else np.full(math.prod(piece.shape), isinstance(piece.domain, Simplex))
+            for piece in chart.pieces
+        ]
+    )
+
+
 def analyse(problem: Source, layout: Layout, chart: Chart, traced: Trace, blank: Table) -> Program:
     """The program of a traced problem. `blank` is a table without values on which it traces in the same way."""
+    group_size = next((column.shape[1] for column in blank.columns if column.name == MASK and column.shape[1:]), None)
+    switches = find_switches(traced, known_positive(chart), problem.whole_sample, group_size)
+    if switches is not None:
+        traced = switches.with_safe_roots
     try:
-        if problem.whole_sample:
-            raise NotScalar("its terms depend on the whole sample")
-        formula = Formula(traced)
-        found = _differentiate(formula, problem.form)
-        gradient = [slope for slopes in found.slopes for slope in slopes]
-        switches = (
-            find_switches(formula, found.terms, gradient) if found.hessian else find_switches(formula, [], found.terms)
-        )
-        analysis: Any = formula, found, _describe(formula), switches, find_special_values(formula)
-    except NotScalar as reason:
-        analysis = None, None, f"general: {reason}"
+        formula, derivatives, path = _scalar_form(traced, problem.form, problem.whole_sample)
     except (NotImplementedError, ValueError) as error:
         raise TypeError(
             f"JAX cannot differentiate the {problem.role}: {error}. asympt.special has versions of the special "
             "functions that it can."
         ) from error
     flags = problem.form, problem.role, problem.is_likelihood, problem.whole_sample
-    return Program(*flags, layout, chart, traced, (problem, blank), *analysis)
+    return Program(*flags, layout, chart, traced, (problem, blank), formula, derivatives, path, switches)

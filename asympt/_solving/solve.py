@@ -10,15 +10,15 @@ from jax import Array, lax
 from .._compiling import batching
 from .._compiling.staging import is_traced, stored
 from .._numerics.linalg import with_identity
-from .kernel_bread import kink_bread, measure_gaps
 from .linearisation import linearise, to_natural, value_of
 from .merit import merit_at
 from .newton import newton
 from .nonsmooth import follow_quickly, follow_thoroughly, with_breaks
 from .objective import Passes, Sums
+from .roughness import with_missed_share
 from .search import search
 from .solution import Solution, Task
-from .special_values import across_special_values, off_ties
+from .special_values import nudged
 from .status import Status, first_status
 from .verdict import judge
 
@@ -39,16 +39,17 @@ def solve(task: Task) -> Solution:
     invalid = input_status(fixed_task)
     usable = invalid == int(Status.OK)
     program = task.objective.program
-    if program.piecewise_linear:
+    if program.lacks_curvature:
         quick, settled = follow_quickly(fixed_task, usable)
     else:
         quick, settled = newton(fixed_task, usable)
-        quick = with_breaks(fixed_task, quick) if program.switches else quick
+        if program.switches:
+            quick, settled = with_breaks(fixed_task, quick, settled)
     quick = batching.choose(usable, quick, failed(quick, invalid))
     settled |= ~usable
 
     def thorough() -> Solution:
-        if program.piecewise_linear:
+        if program.lacks_curvature:
             return follow_thoroughly(fixed_task, None, ~settled)
         merit = merit_at(fixed_task, fixed_task.start)
         smooth = judge(merit, search(merit, quick.point, ~settled))
@@ -62,17 +63,8 @@ def sums_at(task: Task, theta: Array, passes: Passes | None = None) -> Sums:
 
     A caller that makes several gives the objective's `passes`, so that the rows are prepared once.
     """
-    objective, program = task.objective, task.objective.program
-    plain = passes or objective.passes()
-
-    def with_kinks(theta: Array) -> Sums:
-        sums = plain(theta)
-        if not program.switches:
-            return sums
-        return sums._replace(bread=sums.bread + kink_bread(objective, theta, measure_gaps(objective, theta)))
-
-    first_row = objective.captured, [column[0] for column in objective.columns]
-    return across_special_values(program, first_row, off_ties(objective, theta), with_kinks)
+    plain = (passes or task.objective.passes())(nudged(task.objective.program, theta))
+    return with_missed_share(task, theta, plain)[0] if task.objective.program.switches else plain
 
 
 def failed(solution: Solution, status: Array) -> Solution:

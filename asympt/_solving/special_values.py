@@ -5,7 +5,7 @@ are interpolated from four points that are further off. How far is measured on t
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from .._compiling import batching
 from .._compiling.closure import trace_once
 from .._compiling.precision import EPS
 from .._derivatives.gaps import gaps_of
-from .._derivatives.tracing import Trace
 from .._jaxprs.interpreter import equations
 from .._numerics.linalg import irregular
 from .program import Program
@@ -191,20 +190,9 @@ def may_tie(program: Program) -> bool:
 
 def nudged(program: Program, theta: Array, *, zeros_only: bool = False) -> Array:
     """θ moved by next to nothing in a fixed direction, which breaks all ties towards one side."""
-    # A function that is more than its jaxpr may have special values that were not found, and must stay on them.
-    if not may_tie(program) or type(program.trace) is not Trace:
+    if not may_tie(program):
         return theta
     still = lax.stop_gradient(theta)
     # The values of equations may jump at a tie, and are not to be moved across it.
     size = jnp.where(still == 0, _NUDGE, 0.0 if zeros_only or not program.maximises else 4 * EPS * jnp.abs(still))
     return theta + _oriented(program, still, size * irregular(len(theta)))[0]
-
-
-class _HasProgram(Protocol):
-    @property
-    def program(self) -> Program: ...
-
-
-def off_ties(objective: _HasProgram, theta: Array) -> Array:
-    """`nudged`, for the objective's program."""
-    return nudged(objective.program, theta)

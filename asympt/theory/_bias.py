@@ -39,14 +39,18 @@ class _Information(AtTheta):
 
 
 class _Skew(_Information):
-    """−½·(s·(sᵀVs) + s·tr(V·∂s)) for the score s, whose mean Bartlett's identities make Cox and Snell's sum."""
+    """−½·(s·(sᵀVs) + s·tr(V·∂s)) for the score s, whose mean Bartlett's identities make Cox and Snell's sum.
+
+    After it comes tr(V·∂s), whose mean is minus the number of parameters unless the score jumps.
+    """
 
     cov: Array
 
     def __call__(self, row: Any) -> Array:
         u = self.terms.program.chart.coordinates(self.theta)
         score, hessian = self.score(u, row), jax.jacfwd(self.score)(u, row)
-        return -0.5 * score * (score @ self.cov @ score + jnp.sum(self.cov * hessian))
+        curvature = jnp.sum(self.cov * hessian)
+        return jnp.append(-0.5 * score * (score @ self.cov @ score + curvature), curvature)
 
 
 @staged
@@ -58,17 +62,16 @@ def _bias(law: Law, terms: Terms, theta: Array, g: Closure) -> tuple[Array, Arra
     second = law.integral(Request(_Skew(terms, theta, cov), 1e-10))
     regular = jnp.all(jnp.abs(mean) <= 1e-5 * jnp.sqrt(diagonal(information)) + 6 * first.error[: chart.size])
     regular &= definite & (jnp.max(diagonal(cov) * diagonal(information)) < MAX_INFLATION)
+    regular &= jnp.abs(second.value[-1] + chart.size) <= 1e-5 + 6 * second.error[-1]
     exists = regular & jnp.all(law.accurate(first)) & jnp.all(law.accurate(second))
     u, flat_g = chart.coordinates(theta), lambda u: ravel(g(chart.natural(u)))[0]
-    bias = jax.jacfwd(flat_g)(u) @ cov @ second.value + 0.5 * jnp.tensordot(jax.hessian(flat_g)(u), cov, 2)
+    bias = jax.jacfwd(flat_g)(u) @ cov @ second.value[:-1] + 0.5 * jnp.tensordot(jax.hessian(flat_g)(u), cov, 2)
     return jnp.where(exists, bias, np.nan), first.mass
 
 
 def _first_order(model: Model, theta: Any, target: Target, covariates: Any) -> tuple[Array, Closure]:
     law, terms = own_law(model, theta, covariates)
     layout = law.program.layout
-    if law.program.switches:
-        raise ValueError("The bias of order 1/n needs a smooth log-density, and this one has kinks or edges in θ.")
     if law.density is None:
         raise ValueError("The bias of order 1/n needs quadrature, so the model must have a `support`.")
     function = lambda flat: layout.unravel(flat) if target is None else target(layout.unravel(flat))
@@ -79,7 +82,8 @@ def _first_order(model: Model, theta: Any, target: Target, covariates: Any) -> t
         require_unit_mass(mass)
         if not np.isfinite(bias).all():
             raise ValueError(
-                "The information is singular or infinite at these parameters, or the model is not regular."
+                "The bias of order 1/n needs a smooth log-density with a finite, regular information. This one has "
+                "kinks or edges in θ, or its information is singular or infinite at these parameters."
             )
     return bias, closure
 

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from .._compiling.staging import is_eager, staged
-from .._derivatives.switches import Break
 from .._fitting.fit import fit
 from .._fitting.result import Fit
 from .._fitting.weights import Frequency
@@ -22,6 +21,8 @@ from .._numerics.linalg import MAX_INFLATION
 from .._solving.linearisation import linearise, to_natural
 from .._solving.objective import Sums
 from .._solving.problems import Problem
+from .._solving.program import Program
+from .._solving.roughness import roughness_of
 from .._solving.solution import Task
 from .._solving.status import FitWarning, Status, estimate_is_valid
 from ._dependent import simulated_limit
@@ -108,7 +109,7 @@ class _Newton:
         """The bread, the meat, and the doubt that the bread exists."""
         population, theta = self.population, self.theta(self.u)
         bread, meat = population.matrices(theta, here)
-        if not population.terms.program.switches and population.agrees(theta, here, bread, self.moving):
+        if population.agrees(theta, here, bread, self.moving):
             return bread, meat, 0.0
         bread, doubt = np.nan_to_num(bread), 0.0
         for j in np.flatnonzero(self.moving).tolist():
@@ -153,18 +154,21 @@ class _Newton:
         return None
 
 
+def _is_walled(program: Program) -> bool:
+    return program.switches is not None and bool(program.switches.may_be_wall.any())
+
+
 def _irregular(population: Population, start: Fit, init: Any, fixed: Any) -> Found:
     """The limit where the expected score cannot be solved: that of the nodes, sharpened where that is possible."""
     theta, program = np.asarray(start.flat), population.terms.program
-    kinds = {switch.kind for switch in program.switches}
-    if Break.WALL in kinds:
+    if _is_walled(program):
         # An estimate that hangs on the remotest node follows the tail for ever.
         fewer, n = _fit_nodes(population, theta, init, fixed, 1e-7)
         if not abs(float(fewer.solution.value - start.solution.value)) < 1e-2 * n:
             return Found(theta, Status.NO_MAXIMUM, _IMPOSSIBLE)
         if not (start.ok or fewer.ok):
             return Found(theta, start.status, start.message)
-    elif Break.JUMP in kinds and not fixed:
+    elif program.switches and not fixed and roughness_of(start.inputs.task, start.flat).jumps:
         from scipy.optimize import minimize
 
         def loss(point: Any) -> float:
@@ -205,7 +209,7 @@ def _solve(population: Population, theta: np.ndarray, init: Any, fixed: Any) -> 
     if not np.isfinite(theta).all() or not (start.ok or program.switches or program.formula is None):
         return Found(theta, start.status, start.message)
     here, newton = population.mean(theta), _Newton(population, start)
-    walled = any(switch.kind is Break.WALL for switch in program.switches)
+    walled = _is_walled(program)
     if not np.isfinite(here.score).all():
         if walled and not start.se_ok:
             return _irregular(population, start, init, fixed)

@@ -106,9 +106,11 @@ def beside_simulation(
                 positions, values = found.layout.select({parameter: value}, "null")
                 nulls[name][positions] = values
                 unused.discard(parameter)
-        program = found.require_influence().terms.program
-        if found.problem is model and found.se_ok and law.exact and not program.switches:
-            biases[name] = ravel(mle_bias(found.problem, theta, covariates=covariates))[0]
+        found.require_influence()
+        if found.problem is model and found.se_ok and law.exact:
+            # A model with kinks has no bias of that order to predict.
+            with contextlib.suppress(ValueError):
+                biases[name] = ravel(mle_bias(found.problem, theta, covariates=covariates))[0]
     if unused:
         raise ValueError(f"In `null`, no estimator has a parameter {sorted(unused)[0]!r} of that shape.")
 

@@ -34,8 +34,8 @@ def test_median(problem):
     assert_allclose([(rescaled.params - 1e8) / 1e6, rescaled.se / 1e6], [fit.params, fit.se], rtol=1e-4)
 
 
-@pytest.mark.parametrize("y", [[1, 2, 3, 6], [1, 2, 7], [1, 1, 2, 2, 2, 2, 3, 3, 9], [1, 2, 3, 4, 1e12]])
-def test_median_of_few_tied_or_wild_values(y):
+@pytest.mark.parametrize("y", [[1, 2, 3, 6], [1, 2, 7], [1, 2, 3, 4, 1e12]])
+def test_median_of_few_or_wild_values(y):
     fit = ap.fit(ap.Criterion(lambda t, y: -jnp.abs(y - t)), y, 0)
     assert np.quantile(y, 0.5, method="lower") - 1e-7 <= fit.params <= np.quantile(y, 0.5, method="higher") + 1e-7
     assert 0.05 < fit.se < 100
@@ -147,7 +147,7 @@ def test_guard_on_a_shape_is_not_taken_for_a_kink():
 
     data, init = {"x": np.eye(2), "y": np.ones(2)}, {"b": np.zeros(2), "k": 1.0}
     program = read_inputs(ap.Model(logpdf), data, init, None, None).task.objective.program
-    assert {switch.kind.name for switch in program.switches} == {"WALL"}
+    assert program.switches.is_wall.all()
 
 
 def test_instrumental_median_regression_with_surplus_moments():

@@ -1,0 +1,97 @@
+"""For a function with operations that are not understood: what its derivatives miss, by differences on the data."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._numerics.linalg import diagonal, irregular, unit_diagonal
+from .solution import Solution, Task
+
+# Boole's rule on [−1, 1].
+_NODES, _WEIGHTS = np.linspace(-1, 1, 5), np.array([7, 32, 12, 32, 7]) / 90
+# Derivatives are checked over this many standard errors on each side, and may miss this share of the change.
+_CHECKED_ERRORS, _MAX_MISSED = 2.0, 0.02
+# Times the sixth root of n, the step in standard errors. For a median it is then that of Hall and Sheather.
+_BANDWIDTH = 1.5
+
+
+class Missed(NamedTuple):
+    """Half of the change in the value and in the score, from θ − move to θ + move, that their slopes do not explain."""
+
+    value: Array
+    score: Array
+
+
+def _missed(task: Task, u: Array, move: Array) -> Missed:
+    objective = task.objective
+
+    def at(t: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        def value_and_score(u: Array) -> tuple[Array, Array]:
+            theta = task.chart.natural(u)
+            value = objective.in_chunks(lambda part: part.total(theta)) if objective.program.maximises else 0.0
+            return jnp.asarray(value, float), objective.in_chunks(lambda part: part.score(theta))
+
+        return jax.jvp(value_and_score, (u + t * move,), (move,))
+
+    found, slopes = lax.map(at, jnp.asarray(_NODES))
+    return Missed(*((x[-1] - x[0]) / 2 - _WEIGHTS @ slope for x, slope in zip(found, slopes, strict=True)))
+
+
+def _axes(task: Task, solution: Solution) -> Array:
+    """Columns of one standard error each, uncorrelated, in the box's coordinates."""
+    variance, moving = solution.sandwich, task.movable & ~solution.at_bound
+    if task.objective.program.is_likelihood:
+        # It does not vanish with the scores, as the sandwich of a single term does.
+        variance = (solution.inverse_bread + solution.inverse_bread.T) / 2 * task.objective.mass / task.objective.count
+    if not task.chart.is_identity:
+        back = jnp.linalg.pinv(task.chart.jacobian(solution.point), rtol=1e-15)
+        variance = back @ variance @ back.T
+    scaled, scale = unit_diagonal(variance)
+    root = jnp.linalg.cholesky(scaled + 1e-10 * np.eye(len(scale)))
+    return jnp.where((moving & (diagonal(variance) > 0))[:, None], scale[:, None] * root, 0.0)
+
+
+def _within_box(task: Task, u: Array, move: Array) -> Array:
+    room = jnp.minimum(u - task.chart.lower, task.chart.upper - u) / 2
+    return move / jnp.maximum(1.0, jnp.max(jnp.where(move == 0, 0.0, jnp.abs(move) / room)))
+
+
+def check_derivatives(task: Task, solution: Solution) -> tuple[Array, Array]:
+    """Whether the maximand's, and whether the score's, explain how they change around the estimate."""
+    axes, u = _axes(task, solution), solution.point
+    move = _within_box(task, u, _CHECKED_ERRORS * axes @ irregular(len(u)) / np.sqrt(len(u)))
+    errors = jnp.linalg.norm(task.chart.jacobian(u) @ axes, axis=1)
+
+    def verdict(move: Array) -> tuple[Array, Array, Array]:
+        missed, natural = _missed(task, u, move), task.chart.jacobian(u) @ move
+        length = jnp.max(jnp.where(errors > 0, jnp.abs(natural) / errors, 0.0))
+        rounding = 1e-12 * jnp.abs(solution.theta)
+        right = jnp.all(jnp.abs(solution.inverse_bread @ missed.score) <= _MAX_MISSED * length * errors + rounding)
+        # Over one standard error a maximand falls by about this.
+        unit = jnp.max(jnp.where(errors > 0, errors**2 / diagonal(solution.inverse_bread), 0.0))
+        continuous = jnp.abs(missed.value) <= 0.1 * unit * length**2 + 1e-12 * jnp.abs(solution.value)
+        return continuous | (not task.objective.program.maximises), right, jnp.all(jnp.isfinite(missed.score))
+
+    # The function need not be defined as far away as that.
+    def nearer(state: tuple[Array, tuple[Array, Array, Array]]) -> tuple[Array, tuple[Array, Array, Array]]:
+        return state[0] / 8, verdict(state[0] * move)
+
+    no = jnp.array(False)
+    _, (continuous, right, _) = lax.while_loop(lambda s: ~s[1][2] & (s[0] > 0.01), nearer, (jnp.ones(()), (no, no, no)))
+    return continuous, right
+
+
+def differenced_share(task: Task, solution: Solution, narrowing: Array | float = 1.0) -> Array:
+    """What automatic derivatives miss of the bread, from differences along the axes of `solution`."""
+    axes, u = _axes(task, solution), solution.point
+    reach = _BANDWIDTH * task.objective.count ** (1 / 6) * narrowing
+    moves = jax.vmap(lambda axis: _within_box(task, u, reach * axis), 1)(axes)
+    missed = lax.map(lambda move: _missed(task, u, move).score, moves)
+    natural = task.chart.jacobian(u) @ moves.T
+    scale = jnp.linalg.norm(natural, axis=1)
+    scale = jnp.where(scale > 0, scale, 1.0)
+    share = -missed.T @ jnp.linalg.pinv(natural / scale[:, None], rtol=1e-12) / scale[None, :]
+    return (share + share.T) / 2 if task.objective.program.maximises else share

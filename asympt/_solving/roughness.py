@@ -1,0 +1,183 @@
+"""What a function that is not proved smooth does on the data near a point, and the bread that follows."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._compiling import batching
+from .._compiling.staging import is_eager, staged
+from .._numerics.linalg import MAX_INFLATION, diagonal
+from .breaks import measure_breaks
+from .differenced_bread import check_derivatives, differenced_share
+from .gaps import measure_gaps, measure_units, switches_of, with_sides
+from .kernel_bread import kink_share
+from .linearisation import linearise, to_natural, value_of
+from .objective import Sums
+from .solution import Solution, Task, interior_solution
+from .status import Status, first_status
+
+T = TypeVar("T")
+
+# The estimate moves in steps as it passes tied rows. Steps of this many standard errors spoil a Wald interval.
+_COARSEST_STEP = 1.0
+# Without ties, differences over a third of the distance give about the same bread.
+_NARROWER, _MAX_DISAGREEMENT = 1 / 3, 0.5
+
+
+class Roughness(NamedTuple):
+    """`bread` is the share of it that automatic derivatives miss, if the function is `kinked` near the point.
+
+    `tied` is the jump in Σψ at the nearest tie, and `no_density` says that differences found a tie. The maximand
+    `jumps` near the point, and the point is `stuck` if it lies on a wall or on a kink in θ alone.
+    """
+
+    bread: Array
+    tied: Array
+    kinked: Array
+    no_density: Array
+    jumps: Array
+    stuck: Array
+
+    @property
+    def is_broken(self) -> Array:
+        return self.kinked | self.jumps | self.stuck
+
+    def status(self, solution: Solution) -> Array:
+        """Whether the Wald errors of `solution`, whose bread includes this share, can be trusted."""
+        step = solution.inverse_bread @ self.tied
+        coarse = jnp.any(step**2 > _COARSEST_STEP**2 * diagonal(solution.sandwich))
+        return first_status((self.jumps | self.stuck, Status.NOT_REGULAR), (coarse | self.no_density, Status.TIES))
+
+
+def no_roughness(task: Task) -> Roughness:
+    program, no = task.objective.program, jnp.array(False)
+    size = program.equation_count, program.layout.size
+    return Roughness(jnp.zeros(size), jnp.zeros(size[0]), no, no, no, no)
+
+
+def only_if(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where it is `needed`. It does not run unless some member of the batch needs it."""
+    return lax.cond(
+        batching.any_in_batch(needed), lambda: batching.choose(needed, compute(), otherwise), lambda: otherwise
+    )
+
+
+def at_switches(task: Task, theta: Array, active: Array | bool = True) -> Roughness:
+    """The roughness that the function's switches give it. Each step is taken only if the one before calls for it."""
+    objective, switches, smooth = task.objective, switches_of(task.objective), no_roughness(task)
+    if not len(switches.pools):
+        return smooth
+    gaps = measure_gaps(task, theta)
+    pools = gaps.pools(objective)
+    near, touching = gaps.near(pools), pools.any(gaps.touching(pools))
+    smooth = smooth._replace(stuck=jnp.any(touching & switches.is_wall))
+    if switches.is_wall.all():
+        return smooth
+
+    def measured() -> Roughness:
+        units = measure_units(objective, theta)
+        breaks = measure_breaks(task, theta, gaps, units)
+        broken = breaks.kink | breaks.jump
+        found = smooth._replace(stuck=jnp.any(touching & (breaks.wall | (broken & ~switches.per_row))))
+        if not switches.in_rows:
+            return found
+
+        def with_share() -> Roughness:
+            bread, tied, near = kink_share(objective, theta, gaps, breaks, units)
+            near &= switches.per_row
+            kinked, jumps = jnp.any(near & breaks.kink), jnp.any(near & breaks.jump)
+            return found._replace(bread=bread, tied=tied, kinked=kinked, jumps=jumps)
+
+        return only_if(active & jnp.any(near & broken & switches.per_row), with_share, found)
+
+    return only_if(active & jnp.any(near & ~switches.is_wall), measured, smooth)
+
+
+def is_near_a_switch(task: Task, theta: Array) -> Array:
+    gaps = measure_gaps(task, theta)
+    return jnp.any(gaps.near(gaps.pools(task.objective)) & ~switches_of(task.objective).is_wall)
+
+
+def sums_between_switches(task: Task, theta: Array) -> Sums:
+    """A pass with each switch held on its side. At a kink √(e²) has a Hessian of rounding errors, and ±e has none."""
+    objective, switches = task.objective, switches_of(task.objective)
+    if any(switch.root is not None for switch in switches.found.values()):
+        objective = with_sides(objective, measure_gaps(task, theta).sides)
+    return objective.passes()(theta)
+
+
+def solution_from(task: Task, u: Array, sums: Sums) -> tuple[Solution, Array]:
+    """`u` with the errors that `sums` give, NOT_IDENTIFIED if there are none, and Newton's step in the box."""
+    score, inverse, inflation = linearise(task, u, sums, free_scale=False)
+    step, inverse = inverse @ score, to_natural(task, u, inverse)
+    variance = task.objective.meat(task.chart.natural(u), through=inverse)
+    status = first_status((~(inflation < MAX_INFLATION), Status.NOT_IDENTIFIED))
+    return interior_solution(task, u, value_of(task, sums), inverse, variance, status), step
+
+
+def _first_guess(task: Task, solution: Solution, sums: Sums) -> Solution:
+    """Errors to take differences over. Without any curvature, a maximand's meat stands in for its bread."""
+    if not task.objective.program.maximises:
+        return solution
+    theta = solution.theta
+    bread = task.objective.meat(theta) / measure_units(task.objective, theta).term
+    guess = solution_from(task, solution.point, sums._replace(bread=bread))[0]
+    return batching.choose(solution.status == Status.OK.value, solution, guess)
+
+
+def by_differences(task: Task, u: Array, sums: Sums, found: Roughness, active: Array | bool = True) -> Roughness:
+    """`found`, unless the function has operations that are not understood and its derivatives fail their check.
+
+    `sums` are those at `u`, with no share for kinks.
+    """
+    if not switches_of(task.objective).opaque:
+        return found
+    known = solution_from(task, u, sums._replace(bread=sums.bread + found.bread))[0]
+    continuous, right = check_derivatives(task, _first_guess(task, known, sums))
+
+    def differenced() -> Roughness:
+        def refine(state: tuple[Solution, Array], narrowing: Array) -> tuple[tuple[Solution, Array], Array]:
+            share = differenced_share(task, state[0], narrowing)
+            better = solution_from(task, u, sums._replace(bread=sums.bread + share))[0]
+            usable = (better.status == Status.OK.value) & (narrowing == 1)
+            return batching.choose(usable, (better, share), state), share
+
+        start = _first_guess(task, known, sums), jnp.zeros_like(found.bread)
+        (solution, share), shares = lax.scan(refine, start, np.array([1.0, 1.0, 1.0, _NARROWER]))
+        disagreement = jnp.abs(diagonal(solution.inverse_bread @ (shares[-1] - share)))
+        return found._replace(
+            bread=share, kinked=jnp.array(True), no_density=~jnp.all(disagreement < _MAX_DISAGREEMENT)
+        )
+
+    found = only_if(active & ~right & ~found.stuck, differenced, found)
+    return found._replace(jumps=found.jumps | (active & ~continuous))
+
+
+def with_missed_share(task: Task, theta: Array, plain: Sums) -> tuple[Sums, Roughness]:
+    """The `plain` sums at any θ with the bread's missing share, and what else was found there."""
+    task, still = lax.stop_gradient((task, theta))
+    found, program = at_switches(task, still), task.objective.program
+    if program.form != "moments" or task.whitener is not None:
+        u = task.chart.coordinates(still)
+        found = by_differences(task, u, jax.tree.map(lax.stop_gradient, plain), found)
+    return plain._replace(bread=plain.bread + found.bread), found
+
+
+@staged
+def roughness_of(task: Task, theta: Array) -> Roughness:
+    """What is found near any θ."""
+    if task.objective.program.switches is None:
+        return no_roughness(task)
+    return with_missed_share(task, jnp.asarray(theta), task.objective.passes()(theta))[1]
+
+
+def is_kinked(task: Task, theta: Array) -> bool:
+    """For refusals: whether the rows have kinks or jumps near θ. Under a trace, whether they may have."""
+    switches = task.objective.program.switches
+    if switches is None or not (switches.opaque or switches.in_rows):
+        return False
+    return not is_eager() or bool(roughness_of(task, theta).is_broken)
