@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from .._functions.gamma_ratios import betaln
 from .._functions.incomplete import log_betainc, log_gammainc, log_gammaincc
 from .._functions.normal import log_ndtr
-from .._functions.stable import smooth
+from .._functions.stable import above, smooth, within
 from .._jaxprs import origins
 from .._jaxprs.bodies import bodies, with_bodies
 from .._jaxprs.calls import plain_call
@@ -41,17 +41,18 @@ _TOTAL_TOLERANCE = 1e-6
 @smooth
 def _nan_below(x: Array, limit: Array | float) -> Array:
     """0, or NaN for an x below `limit`, to be added to a function that has no meaning there."""
-    return jnp.where(x < limit, np.nan, 0.0)
+    return jnp.where(above(jnp.asarray(limit), x), np.nan, 0.0)
 
 
 @smooth
 def _nan_off_simplex(p: Array) -> Array:
-    return jnp.where(jnp.abs(jnp.sum(p, -1, keepdims=True) - 1) > _TOTAL_TOLERANCE, np.nan, 0.0)
+    return jnp.where(within(jnp.sum(p, -1, keepdims=True) - 1, _TOTAL_TOLERANCE), 0.0, np.nan)
 
 
 def _count_times_log(log: Callable[[Array], Array], pole: float, count: Array, y: Array) -> Array:
     """count·log(y). JAX's is 0 at a count of 0 even for a negative probability, and has no derivative at y = 0."""
-    return lax.mul(count, log(jnp.where(count == 0, pole + 1, y))) + _nan_below(y, pole)
+    count, logs, spoiler = jnp.broadcast_arrays(count, log(y), _nan_below(y, pole))
+    return jnp.where(count == 0, spoiler, count * logs)
 
 
 def _replacement(eqn: JaxprEqn, moving: Sequence[bool]) -> Callable[..., Array] | None:
@@ -67,10 +68,10 @@ def _replacement(eqn: JaxprEqn, moving: Sequence[bool]) -> Callable[..., Array] 
     if list(moving) != [False, True]:
         return None
     if origins.is_special_function(eqn, "xlog1py"):
-        return lambda x, y: _count_times_log(jnp.log1p, -1.0, *jnp.broadcast_arrays(x, y))
+        return lambda x, y: _count_times_log(jnp.log1p, -1.0, x, y)
     if not origins.is_special_function(eqn, "xlogy"):
         return None
-    xlogy = lambda x, y: _count_times_log(jnp.log, 0.0, *jnp.broadcast_arrays(x, y))
+    xlogy = lambda x, y: _count_times_log(jnp.log, 0.0, x, y)
     if origins.density_of(eqn) == "multinomial":
         return lambda x, p: jnp.add(*jnp.broadcast_arrays(xlogy(x, p), _nan_off_simplex(p)))
     return xlogy

@@ -61,6 +61,11 @@ def test_limits_of_zero_and_infinity_and_branches_not_taken(path):
         assert_derivatives_of(derivatives(problem), total)
 
 
+def test_counts_of_zero_with_a_mean_of_zero_on_the_general_path():
+    found = derivatives(ap.Joint(lambda t, y: special.xlogy(y, t[0] * y + t[1] * y**2)))
+    assert_derivatives_of(found, lambda t: scipy.special.xlogy(Y, t[0] * Y + t[1] * Y**2).sum())
+
+
 def test_a_function_that_cannot_be_stuck_is_left_alone():
     def logpdf(t, y):
         return stats.norm.logpdf(jnp.log(y), t[0], t[1]) + stats.gamma.logpdf(y, t[0], scale=t[1]) - jnp.exp(t[0] * y)
@@ -147,8 +152,8 @@ def test_indices_of_any_integer_type(dtype, size):
 )
 def test_densities_refuse_impossible_parameters(logpmf, possible, impossible):
     program = objective_at(ap.Criterion(logpmf), possible, np.zeros(1))[0].program
-    trace = lambda p: program.trace(p[None], (), [jnp.zeros((), dtype) for _, dtype in program.trace.reads])
-    both = jax.jit(jax.vmap(jax.value_and_grad(trace)), compiler_options={"xla_backend_optimization_level": 0})
+    term = lambda p: program.term(p[None], ((), [jnp.zeros((), dtype) for _, dtype in program.trace.reads]))
+    both = jax.jit(jax.vmap(jax.value_and_grad(term)), compiler_options={"xla_backend_optimization_level": 0})
     values, slopes = both(np.array([possible, impossible]))
     assert np.isfinite(values[0]) and np.isfinite(slopes[0]) and np.isnan(values[1])
 
