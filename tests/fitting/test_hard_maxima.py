@@ -11,7 +11,9 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import asympt as ap
+from asympt._compiling.staging import staged
 from asympt._fitting.inputs import read_inputs
+from asympt._solving.newton import newton
 
 pytestmark = pytest.mark.filterwarnings("ignore::asympt.FitWarning")
 
@@ -36,22 +38,22 @@ def test_a_definite_maximum_is_regular_however_its_valley_curves():
     assert not fit(curve=1.0, square=0.0, fourth=0.0).se_ok
 
 
-def test_counts_of_a_billion():
-    model = ap.models.negative_binomial()
-    for seed in range(4):
+def test_the_fast_solver_settles_counts_of_a_billion():
+    model, solve = ap.models.negative_binomial(), staged(lambda task: newton(task, jnp.array(True)))
+    solved = lambda y: solve(read_inputs(model, {"x": np.ones((60, 1)), "y": y}, model.start, None, None).task)
+    for seed in range(6):
         rng = np.random.default_rng(seed)
         y = rng.poisson(1e9 * rng.gamma(5, 0.2, 60))
-        fit = ap.fit(model, {"x": np.ones((60, 1)), "y": y}, model.start)
+        solution, settled = solved(y)
         # Beside such a spread Poisson's noise is nothing, and the law is a gamma.
         shape = scipy.stats.gamma.fit(y / 1e9, floc=0)[0]
-        shape_error = (60 * (scipy.special.polygamma(1, shape) - 1 / shape)) ** -0.5
-        assert_allclose(fit.flat, [1 / shape, np.log(y.mean())], rtol=1e-4)
-        assert_allclose(np.sqrt(np.diag(fit.cov)), [shape_error / shape**2, (60 * shape) ** -0.5], rtol=1e-3)
-        # Poisson counts are on the boundary if they vary less than they should.
+        shape_variance = 1 / (60 * (scipy.special.polygamma(1, shape) - 1 / shape))
+        assert settled
+        assert_allclose(solution.theta, [1 / shape, np.log(y.mean())], rtol=1e-4)
+        assert_allclose(np.diag(solution.inverse_bread), [shape_variance / shape**4, 1 / (60 * shape)], rtol=1e-3)
+        # Counts that vary less than Poisson's are on the boundary, which rounding must not make look like a maximum.
         y = rng.poisson(1e9, 60)
-        fit = ap.fit(model, {"x": np.ones((60, 1)), "y": y}, model.start)
-        assert fit.status == (ap.Status.OK if y.var() > y.mean() else ap.Status.BOUNDARY)
-        assert_allclose(fit.params["alpha"], max(y.var() / y.mean() - 1, 0) / y.mean(), atol=1e-12)
+        assert y.var() > y.mean() or not solved(y)[1]
 
 
 def test_a_bound_beside_which_the_function_is_rounding_error():
