@@ -15,7 +15,7 @@ from .merit import merit_at
 from .newton import newton
 from .nonsmooth import follow_quickly, follow_thoroughly, with_breaks
 from .objective import Passes, Sums
-from .roughness import with_missed_share
+from .roughness import roughness_of, with_missed_share
 from .search import search
 from .solution import Solution, Task
 from .special_values import nudged
@@ -108,4 +108,9 @@ def _implicit_rule(primals: tuple[Solution, Task], tangents: tuple[Solution, Tas
         return {"theta": theta, "value": value_of(task, sums), "inverse_bread": inverse, "sandwich": variance}
 
     _, moves = jax.jvp(restate, (u, task), (move, task_move))
-    return solution, tangents[0]._replace(point=move, **moves)
+    moves["point"] = move
+    if task.objective.program.switches is not None:
+        # The derivatives above see neither the rows that hold the estimate on a kink nor the kinks' share of the bread.
+        factor = jnp.where(roughness_of(*lax.stop_gradient((task, solution.theta))).is_broken, np.nan, 1.0)
+        moves |= {name: factor * moves[name] for name in ("theta", "point", "inverse_bread", "sandwich")}
+    return solution, tangents[0]._replace(**moves)
