@@ -78,10 +78,3 @@ def refuse_stray_indices(objective: Objective, theta: Any, n: int) -> None:
     if program.whole_sample:
         raise ValueError(f"{stray.explained(program.role)} This affects the terms in {list_rows(bad)}.")
     raise ValueError(stray.explained(program.role, f", in {list_rows(bad[:n])}"))
-
-
-def refuse_indices_past_end(objective: Objective, theta: Any, n: int) -> None:
-    """The former name of `audit.refuse_misread_data`."""
-    from .audit import refuse_misread_data
-
-    refuse_misread_data(objective, theta, n)

@@ -118,11 +118,11 @@ def erf_inv(x: Array) -> Array:
 def _shifted(x: Array) -> tuple[Array, Array, Array, Array]:
     """x moved up into Stirling's range, with p = x(x+1)…, the product stepped over, and p′ and p″."""
     low = x < STIRLING_FROM
-    p, slope, bend = jnp.ones_like(x), jnp.zeros_like(x), jnp.zeros_like(x)
+    p, slope, curvature = jnp.ones_like(x), jnp.zeros_like(x), jnp.zeros_like(x)
     for k in range(STIRLING_FROM):
-        p, slope, bend = p * (x + k), slope * (x + k) + p, bend * (x + k) + 2 * slope
+        p, slope, curvature = p * (x + k), slope * (x + k) + p, curvature * (x + k) + 2 * slope
     moved = jnp.where(low, x + STIRLING_FROM, x)
-    return moved, jnp.where(low, p, 1.0), jnp.where(low, slope, 0.0), jnp.where(low, bend, 0.0)
+    return moved, jnp.where(low, p, 1.0), jnp.where(low, slope, 0.0), jnp.where(low, curvature, 0.0)
 
 
 def lgamma(x: Array) -> Array:
@@ -150,9 +150,9 @@ def polygamma(order: Array, x: Array) -> Array:
     order, x = jnp.broadcast_arrays(order, x)
 
     def trigamma() -> Array:
-        z, p, slope, bend = _shifted(x)
+        z, p, slope, curvature = _shifted(x)
         r = 1 / z
-        return r * (1 + r * (0.5 + r * polynomial(BERNOULLI, r * r))) + (slope * slope - p * bend) / (p * p)
+        return r * (1 + r * (0.5 + r * polynomial(BERNOULLI, r * r))) + (slope * slope - p * curvature) / (p * p)
 
     return _unless((x <= 0) | (order != 1), trigamma, lambda: lax.polygamma(order, x))
 

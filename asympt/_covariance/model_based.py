@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from .._derivatives.sums import weigh
-from .._inputs.data import Table
+from .._inputs.data import PaddedGroups, Table
 from .._numerics.linalg import MAX_INFLATION, positive_inverse, sandwich, with_identity
 from .._solving.linearisation import invert_information
 from .._solving.objective import Objective
@@ -62,6 +62,11 @@ class Classical(Covariance):
     def bind(self, problem: Problem, table: Table, objective: Objective) -> Covariance:
         if problem.form != "residual":
             raise ValueError(f"cov='classical' needs ap.LeastSquares, not a {problem.role}.")
+        if isinstance(table.tree, PaddedGroups) and objective.program.trace.shape not in ((), (1,)):
+            raise ValueError(
+                "cov='classical' counts the residuals, and cannot tell those of the groups' padding from the others. "
+                "Fit the rows ungrouped, or use the sandwich."
+            )
         return self
 
     def _along(self, task: Task, solution: Solution, moves: Array) -> Variance:

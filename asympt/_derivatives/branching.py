@@ -62,7 +62,7 @@ def _as_opaque(eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
 
 
 def _convert(eqn: JaxprEqn, x: Value) -> Value:
-    if x.array.dtype == eqn.outvars[0].aval.dtype:
+    if x.array.dtype == eqn.params["new_dtype"]:
         return x
     result = Value(bind(eqn, x.array)[0], x.facts._replace(whole=x.facts.whole or x.is_discrete))
     if not result.is_discrete:

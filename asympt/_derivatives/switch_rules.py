@@ -80,7 +80,8 @@ def _clamp(sides: Sides, eqn: JaxprEqn, low: Value, x: Value, high: Value) -> Va
 def _reduce_extreme(sides: Sides, eqn: JaxprEqn, x: Value) -> Value | None:
     if x.is_discrete:
         return None
-    axes, shape = eqn.params["axes"], eqn.outvars[0].aval.shape
+    axes = eqn.params["axes"]
+    shape = [length for axis, length in enumerate(x.array.shape) if axis not in axes]
     left = Value(jnp.moveaxis(x.array, axes, range(len(axes))).reshape(-1, *shape), x.facts)
     while half := len(left.array) // 2:
         pairs = (Value(left.array[start : start + half], left.facts) for start in (0, half))
@@ -190,7 +191,11 @@ def _hypotenuse(sides: Sides, eqn: JaxprEqn, a: Value, b: Value) -> Value:
 
 
 def rule_for(eqn: JaxprEqn) -> Callable[..., Value | None] | None:
-    calls = [(known.is_interpolation, _interpolate), (known.is_search, _search), (known.is_hypotenuse, _hypotenuse)]
+    calls: list[tuple[Callable[[JaxprEqn], bool], Callable[..., Value | None]]] = [
+        (known.is_interpolation, _interpolate),
+        (known.is_search, _search),
+        (known.is_hypotenuse, _hypotenuse),
+    ]
     return next((rule for matches, rule in calls if matches(eqn)), RULES.get(eqn.primitive.name))
 
 

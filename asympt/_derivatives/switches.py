@@ -111,7 +111,9 @@ class Switches:
 
     @functools.cached_property
     def _gap_trace(self) -> Trace:
-        return self.trace.composed(lambda *args: jnp.stack(self.run(*args, _sharp, jnp.zeros(len(self.pools)))[1:]))
+        return self.trace.composed(
+            lambda theta, inputs: jnp.stack(self.run(theta, inputs, _sharp, jnp.zeros(len(self.pools)))[1:])
+        )
 
     def gaps(self, theta: Array, inputs: Inputs) -> tuple[Array, Array]:
         """The gaps in one row, and their sharp sides."""

@@ -18,6 +18,7 @@ from .._compiling.precision import EPS
 from .._compiling.staging import is_eager, staged
 from .._covariance.base import Covariance
 from .._covariance.independent import Heteroskedastic
+from .._covariance.lone import may_be_singular
 from .._covariance.model_based import Observed
 from .._inputs.arguments import whole_number
 from .._inputs.data import NoRows, Table, as_table
@@ -98,7 +99,13 @@ def _report(task: Task, solution: Solution, totals: _Totals, covariance: Covaria
     row = tuple(column[:1] for column in task.objective.columns)
     counted = dataclasses.replace(task.objective, columns=row, weights=totals.n[None], sampling=False)
     variance = covariance.estimate(task._replace(objective=counted), solution).checked()
-    return variance.matrix, first_status((solution.status != Status.OK.value, solution.status), (True, variance.status))
+    lacks_variance = covariance.robust and may_be_singular(task, solution, variance.matrix)
+    status = first_status(
+        (solution.status != Status.OK.value, solution.status),
+        (lacks_variance, Status.BAD_VARIANCE),
+        (True, variance.status),
+    )
+    return jnp.where(lacks_variance, np.nan, variance.matrix), status
 
 
 class BatchFit(Estimate):

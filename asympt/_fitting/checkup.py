@@ -145,7 +145,7 @@ def _wrong_derivatives(
 
 def _derivatives(inputs: FitInputs, outputs: np.ndarray, scores: np.ndarray) -> Finding:
     task, u = inputs.task, np.asarray(inputs.task.start)
-    if task.objective.program.switches and _at_switches(task, task.chart.natural(u)).is_broken:
+    if task.objective.program.switches and _at_switches(task, task.chart.natural(task.start)).is_broken:
         return Finding(
             "derivatives", None, "The function has kinks or jumps. A fit allows for them; differences cannot."
         )

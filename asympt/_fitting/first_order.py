@@ -40,7 +40,7 @@ class Optimiser(ByIdentity[Any]):
         return isinstance(other, Optimiser) and other.key == self.key
 
 
-def as_optimiser(solver: Any, size: int = 2) -> Optimiser:
+def as_optimiser(solver: Any, size: int) -> Optimiser:
     """`solver` as it is now, known by a trace of one step on `size` parameters."""
     if not (callable(getattr(solver, "init", None)) and callable(getattr(solver, "update", None))):
         raise TypeError(f"`solver` must be an optax optimiser, such as optax.lbfgs(), or None, not {solver!r}.")

@@ -59,7 +59,7 @@ def fit(
         3.00 0.50
     """
     inputs = read_inputs(problem, data, init, weights, fixed)
-    search = Newton() if solver is None else FirstOrder(as_optimiser(solver))
+    search = Newton() if solver is None else FirstOrder(as_optimiser(solver, inputs.task.chart.size))
     return make_fit(method_for(inputs, search), inputs, cov)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._checks.audit import misreads_data, refuse_misread_data
 from .._compiling.staging import is_eager, staged
 from .._inputs.data import as_table
 from .._inputs.layout import ravel
@@ -20,20 +21,29 @@ from .._solving.solve import sums_at
 from .inputs import box_coordinates, make_objective
 
 
+def _unless_misread(objective: Objective, theta: Array, values: Array) -> Array:
+    """Under a trace, where nothing can be raised, a stray index or padding that matters gives NaN."""
+    u = objective.program.chart.coordinates(theta)
+    return jnp.where(misreads_data(objective, u, u), np.nan, values)
+
+
 @staged
 def _scores(objective: Objective, theta: Array) -> Array:
-    return objective.scores(theta)
+    return _unless_misread(objective, theta, objective.scores(theta))
 
 
 @staged
 def _mean_bread(objective: Objective, theta: Array) -> Array:
-    return sums_at(Task(objective, objective.program.chart.coordinates(theta)), theta).bread / objective.mass
+    bread = sums_at(Task(objective, objective.program.chart.coordinates(theta)), theta).bread
+    return _unless_misread(objective, theta, bread / objective.mass)
 
 
 def objective_at(problem: Problem, theta: Any, data: Any) -> tuple[Objective, Array]:
     flat, layout = ravel(theta, "theta")
-    objective = make_objective(problem, layout, as_table(data))
+    table = as_table(data)
+    objective = make_objective(problem, layout, table)
     box_coordinates(objective.program, flat, "theta")
+    refuse_misread_data(objective, flat, table.n)
     return objective, flat
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks.indices import refuse_indices_past_end
+from .._checks.audit import refuse_misread_data
 from .._checks.padding import require_mask_read
 from .._compiling.precision import require_float64
 from .._compiling.staging import is_eager, is_traced
@@ -152,7 +152,7 @@ def read_inputs(problem: Problem, data: Any, init: Any, weights: Any, fixed: Map
         else:
             theta[positions] = values
     start = box_coordinates(program, theta, "init` or `fixed" if fixed else "init")
-    refuse_indices_past_end(objective, theta, table.n)
+    refuse_misread_data(objective, theta, table.n)
     # Traced columns must be visible as leaves, or they could not leave the transformation with the fit.
     columns = [c.cells() if c.traced else c for c in table.columns]
     return FitInputs(problem, table.treedef.unflatten(columns), init, weights, Task(objective, start, free))

@@ -23,6 +23,7 @@ from .._covariance.validity import on_boundary
 from .._inputs.layout import Layout
 from .._reporting.caller import warn_caller
 from .._reporting.report import Report
+from .._solving.prepare import require_unchanged
 from .._solving.solution import Solution, Task
 from .._solving.status import FitWarning, Status, errors_by_parameter
 from .estimate import Use, WaldEstimate, concerning
@@ -241,6 +242,9 @@ class Fit(WaldEstimate):
         if self.flat.ndim > 1:
             return jax.vmap(lambda one: one.with_cov(cov))(self)
         inputs, method, before = self.kept.value
+        if isinstance(cov, str) and cov.lower() in ("expected", "classical"):
+            # These may trace the function again.
+            require_unchanged(inputs.task.objective.program, inputs.task.objective.captured, f"cov={cov!r}")
         covariance = inputs.covariance(cov)
         return _assembled(self.numbers_under(covariance), inputs, method.reported_with(before, covariance), covariance)
 

@@ -140,5 +140,5 @@ def until_accepted(
 
 
 def where_needed(needed: Array, draw: Callable[[], Array], otherwise: Array) -> Array:
-    """`draw()` where it is `needed`, computed only if some element of some lane needs it."""
+    """`draw()` where it is `needed`, computed only if some element in the batch needs it."""
     return lax.cond(any_in_batch(jnp.any(needed)), lambda: jnp.where(needed, draw(), otherwise), lambda: otherwise)

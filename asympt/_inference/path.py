@@ -123,7 +123,7 @@ class Path(NamedTuple):
         task, restriction, target = self.task, self.restriction, self.target(t)
         coordinates, direction = restriction.coordinates, self.end - self.centre
         start, first = self._start(last, t)
-        # Looking first keeps a step out of the function's domain from calling for the solver's long program.
+        # Looking first keeps a step out of the function's domain from calling for the fallback solver.
         usable = jnp.isfinite(first) & (self.status == Status.OK.value)
         trial = task._replace(start=jnp.where(usable, start, np.nan))
         if coordinates is None:

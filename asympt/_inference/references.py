@@ -67,8 +67,8 @@ def weighted_chi2_tail(x: Array, weights: Array, denominator_df: Array | None = 
 
     low, high = lax.fori_loop(0, 30, bisect, (jnp.where(upper, 0.0, leftmost), jnp.where(upper, 0.5, 0.0)))
     saddle = (low + high) / 2
-    bend = 2 * jnp.sum((weights / (1 - 2 * weights * saddle)) ** 2) + 1 / saddle**2
-    width = 1 / jnp.sqrt(bend if nu is None else bend + 2 * pull(saddle) ** 2 / nu)
+    curvature = 2 * jnp.sum((weights / (1 - 2 * weights * saddle)) ** 2) + 1 / saddle**2
+    width = 1 / jnp.sqrt(curvature if nu is None else curvature + 2 * pull(saddle) ** 2 / nu)
     t = saddle + width * (np.sin(_LEAN) * (np.cosh(_NODES) - 1) + 1j * np.cos(_LEAN) * np.sinh(_NODES))
     dt = width * (np.sin(_LEAN) * np.sinh(_NODES) + 1j * np.cos(_LEAN) * np.cosh(_NODES))
     log_mgf = -0.5 * jnp.sum(jnp.log(1 - 2 * weights[:, None] * t[None, :]), 0)

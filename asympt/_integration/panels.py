@@ -116,7 +116,7 @@ def refine(
 ) -> Panels[T]:
     """Bisects the most urgent panel, at most `splits` times, until none has a positive `urgency`.
 
-    Halves are appended, so that under `vmap` every lane writes to the same place. The first panels, between
+    Halves are appended, so that under `vmap` the whole batch writes to the same place. The first panels, between
     the `edges`, go through the same loop, so that `assess` is compiled once.
     """
     edges = edges if len(edges) % 2 else jnp.concatenate([edges, edges[-1:]])

@@ -58,7 +58,8 @@ def _library_frames(eqn: JaxprEqn) -> list[tuple[str, str]]:
     if eqn.primitive.name == "custom_jvp_call":
         function, _, place = str(opened(eqn.params["call_jaxpr"]).debug_info.func_src_info).partition(" at ")
         frames.append((place, function))
-    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
+    traceback = eqn.source_info.traceback
+    for frame in [] if traceback is None else traceback.frames:
         # Beyond the start of a trace lies whichever caller came first, because JAX reuses traces.
         if not frame.file_name.startswith((_JAX, _PACKAGE)) or "trace_to_jaxpr" in frame.function_name:
             break

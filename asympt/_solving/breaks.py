@@ -87,7 +87,7 @@ def measure_breaks(task: Task, theta: Array, gaps: Gaps, units: Units) -> Breaks
             value, slope = jax.jvp(part.total, (at,), (mix,))
             return value / units.term, slope
 
-        values, scores = jax.vmap(value_and_score)(np.array([-3.0, -1.0, 1.0, 3.0]))
+        values, scores = jax.vmap(value_and_score)(jnp.array([-3.0, -1.0, 1.0, 3.0]))
         finite, found = jnp.isfinite(values + scores), jnp.abs(gap) < step / 2
         wall = found & (jnp.isfinite(values[1]) != jnp.isfinite(values[2]))
         known = found & (jnp.all(finite) | wall)

@@ -86,6 +86,8 @@ def _kernel(pools: Pools, gaps: Gaps, movers: Array) -> tuple[Array, Array]:
     log_width = lax.fori_loop(0, 12, refine, jnp.log(gaps.scale * wanted * 2))
     within = pools.counted & (jnp.abs(distance) < pools.spread(_REACH * jnp.exp(log_width)))
     density = kernel(log_width) * pools.spread(jnp.exp(-log_width)) / np.sqrt(2 * np.pi)
+    # An interpolated row says nothing of the density, so it gets the mean. A cell of few rows then still has some.
+    density = density + (1 - counted) * pools.spread(pools.mean(density))
     return jnp.where(within, density, 0.0), within
 
 
@@ -133,13 +135,13 @@ def kink_share(objective: Objective, theta: Array, gaps: Gaps, breaks: Breaks, u
     def across(fn: Callable[[Array], Array], within: Array, rates: Array, sharp: Array) -> Array:
         """The mean of `fn(sides)` as the gaps near zero are taken across."""
 
-        def at(share: Array) -> Array:
+        def at(share: Array | float) -> Array:
             return fn(jnp.where(within, part_way(share, rates), sharp))
 
         if len(shares) == 1:
-            return at(shares[0])
-        zero = jnp.zeros(jax.eval_shape(at, shares[0]).shape)
-        return lax.scan(lambda total, share: (total + at(share) / len(shares), None), zero, shares)[0]
+            return at(float(shares[0]))
+        zero = jnp.zeros(jax.eval_shape(at, float(shares[0])).shape)
+        return lax.scan(lambda total, share: (total + at(share) / len(shares), None), zero, jnp.asarray(shares))[0]
 
     if maximises:
         pull = across(lambda sides: pull_of_sides(objective, theta, sides, units), within, gaps.rates, gaps.sides)

@@ -31,10 +31,10 @@ def carried(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> tuple[Arra
             bread = jacobian.T @ bread - jax.hessian(lambda u: score @ chart.natural(u))(u)
             score = score @ jacobian
     if free_scale and chart.bounded.any():
-        slope, bend = chart.free_slopes(u)
+        slope, curvature = chart.free_slopes(u)
         bread = bread * slope[None, :]
         if maximises:
-            score, bread = score * slope, bread * slope[:, None] - np.eye(len(u)) * (score * bend)[None, :]
+            score, bread = score * slope, bread * slope[:, None] - np.eye(len(u)) * (score * curvature)[None, :]
     return score, bread
 
 

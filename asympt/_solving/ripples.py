@@ -96,4 +96,4 @@ def across_ripples(task: Task, u: Array, measure: Callable[[Array], Roughness]) 
         again = (k == 0) | found.kinked
         return (u, only_if(again, lambda: measure(u), found)), None
 
-    return lax.scan(advance, (u, no_roughness(task)), np.arange(_ROUNDS))[0]
+    return lax.scan(advance, (u, no_roughness(task)), jnp.arange(_ROUNDS))[0]

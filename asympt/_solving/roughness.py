@@ -147,7 +147,7 @@ def by_differences(task: Task, u: Array, sums: Sums, found: Roughness, active: A
             return batching.choose(usable, (better, share), state), share
 
         start = _first_guess(task, known, sums), jnp.zeros_like(found.bread)
-        (solution, share), shares = lax.scan(refine, start, np.array([1.0, 1.0, 1.0, _NARROWER]))
+        (solution, share), shares = lax.scan(refine, start, jnp.array([1.0, 1.0, 1.0, _NARROWER]))
         disagreement = jnp.abs(diagonal(solution.inverse_bread @ (shares[-1] - share)))
         return found._replace(
             bread=share, kinked=jnp.array(True), no_density=~jnp.all(disagreement < _MAX_DISAGREEMENT)

@@ -45,7 +45,7 @@ _MESSAGES = {
     Status.TIES: "The data have ties at a kink of the function, as counts have at a median, so the density that the "
     "errors need does not exist. Use a bootstrap of the estimate, or a model for discrete data.",
     Status.INVALID_DATA: "The data or the weights have NaN, infinite or otherwise invalid values, such as an "
-    "index past the end of an array.",
+    "index that is negative or past the end of an array; or the padding of groups affects the result.",
     Status.INVALID_START: "The start is outside its domain, or the function is not finite there. Change `init`.",
     Status.NOT_CONVERGED: "The solver stopped before it reached a solution. Try another `init`, and declare "
     "`constraints` for parameters with a limited range.",
@@ -58,7 +58,8 @@ _MESSAGES = {
     Status.INDEFINITE: "The information is singular or not positive definite, so there is no valid step. Use a "
     "better `init`, or information='expected'.",
     Status.OUTSIDE_DOMAIN: "The step landed outside the parameters' domain. Use a better `init`.",
-    Status.INACCURATE: "A numerical integral in the function missed its tolerance. Give it more nodes.",
+    Status.INACCURATE: "A numerical integral in the function missed its tolerance, or a peak of its integrand. Give "
+    "it more nodes, and check that the integrand has one peak.",
     Status.FAILED: "The estimator reported a failure, or returned a value that is not finite.",
     Status.SINGULAR_MOMENTS: "The covariance of the moments is singular, so it gives no weight matrix. Drop a moment "
     "that is a combination of the others, use more rows or clusters than moments, or pass steps=1.",

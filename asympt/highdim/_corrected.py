@@ -17,6 +17,7 @@ from .._fitting.result import Fit
 from .._inputs.layout import Layout
 from .._reporting.report import Report
 from .._solving.objective import Objective
+from .._solving.prepare import require_unchanged
 from .._solving.status import Status, first_status
 from ._logistic import LogisticLimit, limit_from_logits, logistic_limit
 
@@ -106,6 +107,7 @@ class CorrectedFit(WaldEstimate):
         if is_traced(values) or np.any(values != 0):
             raise ValueError("The corrected likelihood-ratio test holds only for coefficients that are 0 under `null`.")
         inputs = self.fit.inputs
+        require_unchanged(inputs.task.objective.program, inputs.task.objective.captured, "The test")
         restricted = refit(inputs.problem, inputs.data, self.fit.params, fixed=null)
         ok = self.se_ok & restricted.ok
         return ScaledTest(*_refer(self.fit.loglik, restricted.loglik, self.limit.lr_scale, len(positions), ok), ok)

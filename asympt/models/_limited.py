@@ -27,10 +27,7 @@ def _value(limit: Limit, row: Any) -> Any:
 
 @dataclass(init=False, eq=False)
 class _Base:
-    """The model to be limited, read at the limits. A limit that is infinite becomes None.
-
-    As a dataclass it is fingerprinted by its contents, so an equal model does not compile again.
-    """
+    """The model to be limited, read at the limits. A limit that is infinite becomes None."""
 
     model: Model
     lower: Limit
