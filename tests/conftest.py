@@ -4,7 +4,11 @@ import jax
 import pytest
 from corpus import REFERENCE
 
-import asympt  # noqa: F401  (turns on float64 before any test module makes an array)
+from asympt._compiling import tuning
+
+# Most of the suite's time goes to compiling small programs that run once. Studies and large fits keep their usual
+# settings, and so does everything in `pytest -m manual`, which runs in processes of its own.
+tuning.QUICK_OPTIMISATION_LEVEL = 0
 
 
 def pytest_collection_modifyitems(items):

@@ -14,6 +14,7 @@ LAYERS = [
     {"_inputs", "_numerics"},
     {"_functions"},
     {"_derivatives"},
+    {"_smoothness"},
     {"_integration"},
     {"_solving"},
     {"_laws"},

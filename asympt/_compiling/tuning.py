@@ -10,6 +10,8 @@ from .._jaxprs.interpreter import equations
 
 # jaxlib 0.10 computes the arctangent wrongly in 512-bit vectors. The others are lowered through it.
 _WRONG_IN_WIDE_VECTORS = frozenset({"atan", "atan2", "asin", "acos"})
+# How much LLVM optimises code that takes longer to compile than to run.
+QUICK_OPTIMISATION_LEVEL = 1
 
 
 @functools.cache
@@ -32,7 +34,7 @@ def _cpu_options(threaded: bool, quick_compile: bool) -> dict[str, Any]:
         "xla_disable_hlo_passes": "tree_reduction_rewriter" + ("" if threaded else ",cpu-parallel-task-assigner"),
     }
     if quick_compile:
-        wanted |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+        wanted |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": QUICK_OPTIMISATION_LEVEL}
     if not threaded:
         wanted["xla_cpu_multi_thread_eigen"] = False
     return {name: value for name, value in wanted.items() if _accepted(name, value)}

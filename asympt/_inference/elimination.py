@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from .._compiling.precision import EPS
-from .._derivatives.switches import Inputs, find_switches
 from .._inputs.chart import Chart, make_chart
 from .._inputs.domains import Interval
 from .._inputs.layout import ravel
 from .._numerics.linalg import diagonal, positive_inverse
+from .._smoothness.switches import Inputs, find_switches
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve
 from .restriction import Restriction

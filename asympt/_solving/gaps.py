@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._derivatives.sums import weigh
-from .._derivatives.switches import Switches
 from .._numerics.linalg import diagonal, irregular
+from .._smoothness.switches import Switches
 from .objective import Objective
 from .solution import Task
 

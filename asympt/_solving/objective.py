@@ -12,8 +12,7 @@ from jax import Array, lax
 from .._compiling.closure import trace_once
 from .._compiling.record import Record
 from .._compiling.staging import stored
-from .._derivatives.branches import guarded
-from .._derivatives.gaps import gaps_of
+from .._derivatives.exact_values import special_gaps
 from .._derivatives.sums import PreparedRows, weigh
 from .._numerics.chunks import chunk_length, scan_rows
 from .program import Program
@@ -95,23 +94,17 @@ class Objective(Record):
         """The `inputs` of a function of the whole sample."""
         return self.captured, self.columns
 
-    def _output(self, theta: Array, inputs: Any) -> Array:
-        program = self.program
-        return (
-            guarded(program.trace)(theta, *inputs).ravel() if program.formula is None else program.output(theta, inputs)
-        )
-
     def _outputs_as_written(self, theta: Array) -> Array:
         if self.program.whole_sample:
-            return self._output(theta, self.whole_inputs())[:, None]
-        return self.map_rows(lambda inputs: self._output(theta, inputs))
+            return self.program.output(theta, self.whole_inputs())[:, None]
+        return self.map_rows(lambda inputs: self.program.output(theta, inputs))
 
     def _total_as_written(self, theta: Array) -> Array:
         return jnp.sum(weigh(jax.vmap(self.program.term_from)(self._outputs_as_written(theta)), self.weights), 0)
 
     def _across(self, theta: Array, fn: Callable[[Array], T]) -> T:
         """`fn(theta)`, interpolated if θ is on or beside a special value."""
-        program, gaps = self.program, gaps_of(self.program.trace)
+        program, gaps = self.program, special_gaps(self.program.trace)
         if gaps is None:
             return fn(theta)
         rows, still = lax.stop_gradient((self, jnp.asarray(theta)))
@@ -155,7 +148,7 @@ class Objective(Record):
     def _scores_as_written(self, theta: Array) -> Array:
         if self.program.whole_sample:
             return jax.jacfwd(lambda at: jax.vmap(self.program.term_from)(self._outputs_as_written(at)))(theta)
-        term = lambda at, inputs: self.program.term_from(self._output(at, inputs))
+        term = lambda at, inputs: self.program.term_from(self.program.output(at, inputs))
         return self.map_rows(lambda inputs: jax.grad(term)(theta, inputs))
 
     def _scan(self, fn: Callable[["Objective"], tuple[Any, Any]], width: int) -> tuple[Any, Any]:
@@ -181,7 +174,7 @@ class Objective(Record):
         """The function from θ to its `Sums`. Make it outside a loop: that is when the data are prepared."""
         at_once = self.program.formula is not None and self.length <= chunk_length(self.columns)
         passes = _FormulaPasses(self, reused=True) if at_once else Passes(self)
-        return passes if gaps_of(self.program.trace) is None else _InterpolatedPasses(passes)
+        return passes if special_gaps(self.program.trace) is None else _InterpolatedPasses(passes)
 
     def gram(self, rows: Array) -> Array:
         """Σ rowᵢ·rowᵢᵀ, weighted as the variance of a weighted sum of independent rows is."""

@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._derivatives.dependence import Degree
 from .._derivatives.formula import Formula
 from .._derivatives.graph import Node
 from .._derivatives.scalarise import NotScalar
-from .._derivatives.smoothing import smoothed_trace, trace_with_given_sides
-from .._derivatives.switches import Switches, find_switches
 from .._derivatives.tracing import Trace
+from .._derivatives.untaken_branches import guarded
 from .._inputs.chart import Chart
 from .._inputs.data import MASK, Table
 from .._inputs.domains import Simplex
 from .._inputs.layout import Layout
+from .._smoothness.dependence import Degree
+from .._smoothness.smoothing import smoothed_trace, trace_with_given_sides
+from .._smoothness.switches import Switches, find_switches
 from .problems import Form
 
 # More equations than this compile faster, and run no slower, as array code.
@@ -127,7 +128,7 @@ class Program:
 
     def _output_at(self, predicted: Any, inputs: Any) -> Array:
         if self.formula is None:
-            return self.trace(predicted, *inputs).ravel()
+            return guarded(self.trace)(predicted, *inputs).ravel()
         return jnp.stack(self.formula.at(self.formula.outputs, list(predicted), inputs))
 
     def _smooth_output_at(self, predicted: Any, inputs: Any) -> Array:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from .._compiling import batching
 from .._compiling.closure import trace_once
 from .._compiling.precision import EPS
-from .._derivatives.gaps import gaps_of
+from .._derivatives.exact_values import special_gaps
 from .._jaxprs.interpreter import equations
 from .._numerics.linalg import irregular
 from .program import Program
@@ -110,7 +110,7 @@ def distances(program: Program, theta: Array, inputs: Any) -> tuple[Array, Array
 
     The first is ∞, and the second −∞, for a parameter that moves no such gap.
     """
-    gaps = gaps_of(program.trace)
+    gaps = special_gaps(program.trace)
     assert gaps is not None
     slopes, values = jax.jacfwd(lambda at: (gaps.values(at, *inputs),) * 2, has_aux=True)(theta)
     shared, own = (jnp.abs(value[:, None] / slope) for value, slope in zip(values, slopes, strict=True))
@@ -165,7 +165,7 @@ def across_special_values(program: Program, inputs: Any, theta: Array, fn: Calla
     `inputs` are those of any one row. It may be far less sensitive than the others, so its step is not trusted unless
     it is below the usual one, or far above.
     """
-    if gaps_of(program.trace) is None or program.whole_sample:
+    if special_gaps(program.trace) is None or program.whole_sample:
         return fn(theta)
     still, inputs = lax.stop_gradient((theta, inputs))
     probe = lambda at: program.output(at, inputs)

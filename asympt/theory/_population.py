@@ -18,7 +18,6 @@ from .._laws.base import Law, Request
 from .._laws.density import require_unit_mass
 from .._solving.objective import Objective
 from .._solving.problems import Problem
-from .._solving.special_values import across_special_values
 from ._integrands import Contrast, Meat, Scores, Terms, probe_direction
 
 _TOLERANCE = 1e-12
@@ -41,9 +40,7 @@ class Mean(NamedTuple):
 
 @staged
 def _sums(objective: Objective, theta: Any) -> tuple[Array, Array]:
-    first = objective.captured, [column[0] for column in objective.columns]
-    passes = objective.passes()
-    return across_special_values(objective.program, first, theta, lambda at: (passes(at).bread, objective.meat(at)))
+    return objective.passes()(theta).bread, objective.meat(theta)
 
 
 class Population:

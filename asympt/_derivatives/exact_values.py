@@ -158,7 +158,7 @@ def _search(trace: Trace) -> Gaps | None:
 _GAPS: weakref.WeakKeyDictionary[Trace, Gaps | None] = weakref.WeakKeyDictionary()
 
 
-def gaps_of(trace: Trace) -> Gaps | None:
+def special_gaps(trace: Trace) -> Gaps | None:
     """The gaps of a trace, if it has any. A function that is more than its jaxpr has none that can be found."""
     if trace not in _GAPS:
         _GAPS[trace] = _search(trace) if type(trace) is Trace else None

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from .._derivatives.stuck import is_hold
 from .._jaxprs import smooth_operations as known
 from .._jaxprs.calls import plain_call, scan_operands, scan_results
 from .._jaxprs.elementwise import is_elementwise
@@ -31,7 +32,6 @@ from .dependence import (
     vanishing_factor,
 )
 from .sides import Crossing, Sides, blend, is_zero
-from .stuck import is_hold
 from .switch_rules import RULES, rule_for
 
 _CURVED = known.CURVES | RULES.keys() - {"not", "and", "or", "xor", "reduce_and", "reduce_or"}

@@ -70,6 +70,7 @@ class Sides:
         self.cliffs: set[int] = set()
         self.latest: Crossing | None = None
         self.differences: dict[tuple[object, object], Value] = {}
+        self.comparisons: dict[Value, int] = {}
         self._forced: float | None = None
 
     @contextlib.contextmanager
@@ -165,6 +166,9 @@ class Sides:
         finite_if_true = cases[0].facts.is_infinite
         finite, beyond = cases[finite_if_true].facts, cases[not finite_if_true].facts.fixed or 0.0
         facts = finite._replace(reads_data=both.reads_data, walls=both.walls | which.facts.switches, fixed=None)
+        if which in self.comparisons:
+            # A harmless argument that is chosen by the same comparison changes only beyond the wall.
+            facts = facts._replace(switches=facts.switches - {self.comparisons[which]})
         self.cliffs |= which.facts.switches
         if which.blurred is None or np.isnan(beyond):
             return Value(array, facts)

@@ -132,8 +132,12 @@ def _compare(sides: Sides, eqn: JaxprEqn, a: Value, b: Value) -> Value | None:
         # Smooth functions are equal only at single points, but a maximum always equals one of its arguments.
         of_magnitude = 0 in (a.facts.fixed, b.facts.fixed) and bool(a.signed or b.signed)
         return never_changes if not facts.switches or of_magnitude else None
+    number = len(sides.switches)
     side, facts = sides.step(sides.difference(larger, smaller), truth.astype(float), facts)
-    return Value(truth, facts, side)
+    result = Value(truth, facts, side)
+    if number in facts.switches:
+        sides.comparisons[result] = number
+    return result
 
 
 def _logic(sides: Sides, eqn: JaxprEqn, *operands: Value) -> Value | None:

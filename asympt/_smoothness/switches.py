@@ -16,13 +16,13 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
+from .._derivatives.tracing import Trace
 from .._jaxprs.interpreter import equations, rewrite
 from .._jaxprs.smooth_operations import SMOOTH
 from .branching import Branching
 from .dependence import OPAQUE, Degree, Facts, Sign, Value, of_constant
 from .sides import SideRule, Sides, Switch
 from .switch_rules import safe_root
-from .tracing import Trace
 
 # The captured values and the columns that a trace takes.
 Inputs = tuple[Sequence[Array], Sequence[Array]]
