@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from ._compiling.no_derivative import refusing_derivatives
 from ._compiling.precision import require_float64
@@ -106,41 +107,157 @@ _NEGATIVE_BINOMIAL = _Law(
 _TRUNCATED_NORMAL = _Law(variates.truncated_normal, lambda a, b: a < b, "`lower` must be below `upper`", (0, 1))
 
 
-def gamma(key: Array, a: Any, shape: _Size = None) -> Array:
-    """Gamma with shape `a` and scale 1, by Marsaglia and Tsang (2000), ACM Trans. Math. Software 26, 363–372."""
+def gamma(key: Array, a: ArrayLike, shape: _Size = None) -> Array:
+    """Gamma with shape `a` and scale 1, by Marsaglia and Tsang (2000), ACM Trans. Math. Software 26, 363–372.
+
+    Args:
+        key: A JAX random key.
+        a: The law's shape, which is positive.
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of draws.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.gamma(jax.random.key(0), 3.0, 100_000).mean():.1f}")
+        3.0
+    """
     return _draw(_GAMMA, key, shape, a)
 
 
-def chisquare(key: Array, df: Any, shape: _Size = None) -> Array:
-    """χ², which is 2·Gamma(df/2)."""
+def chisquare(key: Array, df: ArrayLike, shape: _Size = None) -> Array:
+    """χ², which is 2·Gamma(df/2).
+
+    Args:
+        key: A JAX random key.
+        df: The degrees of freedom, which are positive.
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of draws.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.chisquare(jax.random.key(0), 3.0, 100_000).mean():.1f}")
+        3.0
+    """
     return _draw(_CHISQUARE, key, shape, df)
 
 
-def beta(key: Array, a: Any, b: Any, shape: _Size = None) -> Array:
-    """Beta, as G/(G + H) for G ~ Gamma(a) and H ~ Gamma(b)."""
+def beta(key: Array, a: ArrayLike, b: ArrayLike, shape: _Size = None) -> Array:
+    """Beta, as G/(G + H) for G ~ Gamma(a) and H ~ Gamma(b).
+
+    Args:
+        key: A JAX random key.
+        a: The first shape, which is positive.
+        b: The second shape, which is positive.
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of draws.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.beta(jax.random.key(0), 1.0, 3.0, 100_000).mean():.2f}")
+        0.25
+    """
     return _draw(_BETA, key, shape, a, b)
 
 
-def t(key: Array, df: Any, shape: _Size = None) -> Array:
-    """Student's t, as Z/√(χ²/df). An infinite `df` gives the normal."""
+def t(key: Array, df: ArrayLike, shape: _Size = None) -> Array:
+    """Student's t, as Z/√(χ²/df). An infinite `df` gives the normal.
+
+    Args:
+        key: A JAX random key.
+        df: The degrees of freedom, which are positive.
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of draws.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.t(jax.random.key(0), 12.0, 100_000).var():.1f}")  # 12/(12 − 2)
+        1.2
+    """
     return _draw(_T, key, shape, df)
 
 
-def poisson(key: Array, rate: Any, shape: _Size = None) -> Array:
-    """Poisson: by inversion below a rate of 10, then by Hörmann (1993), Insurance Math. Econom. 12, 39–45."""
+def poisson(key: Array, rate: ArrayLike, shape: _Size = None) -> Array:
+    """Poisson: by inversion below a rate of 10, then by Hörmann (1993), Insurance Math. Econom. 12, 39–45.
+
+    Args:
+        key: A JAX random key.
+        rate: The mean, from 0 to 10¹⁵.
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of counts, in float64.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.poisson(jax.random.key(0), 3.0, 100_000).mean():.1f}")
+        3.0
+    """
     return _draw(_POISSON, key, shape, rate)
 
 
-def binomial(key: Array, n: Any, p: Any, shape: _Size = None) -> Array:
-    """Binomial: by inversion below a mean of 10, then by Hörmann (1993), J. Stat. Comput. Simul. 46, 101–110."""
+def binomial(key: Array, n: ArrayLike, p: ArrayLike, shape: _Size = None) -> Array:
+    """Binomial: by inversion below a mean of 10, then by Hörmann (1993), J. Stat. Comput. Simul. 46, 101–110.
+
+    Args:
+        key: A JAX random key.
+        n: The number of trials, from 0 to 10¹⁵.
+        p: The probability of success.
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of counts, in float64.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.binomial(jax.random.key(0), 10, 0.3, 100_000).mean():.1f}")
+        3.0
+    """
     return _draw(_BINOMIAL, key, shape, n, p)
 
 
-def negative_binomial(key: Array, n: Any, p: Any, shape: _Size = None) -> Array:
-    """Failures before the `n`-th success, as in NumPy: Poisson with a gamma rate. For a mean μ, p = n/(n + μ)."""
+def negative_binomial(key: Array, n: ArrayLike, p: ArrayLike, shape: _Size = None) -> Array:
+    """Failures before the `n`-th success, as in NumPy: Poisson with a gamma rate. For a mean μ, p = n/(n + μ).
+
+    Args:
+        key: A JAX random key.
+        n: The number of successes, which is positive and need not be whole.
+        p: The probability of success, in (0, 1].
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of counts, in float64.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.negative_binomial(jax.random.key(0), 3, 0.5, 100_000).mean():.1f}")
+        3.0
+    """
     return _draw(_NEGATIVE_BINOMIAL, key, shape, n, p)
 
 
-def truncated_normal(key: Array, lower: Any, upper: Any, shape: _Size = None) -> Array:
-    """A standard normal given that it lies between the bounds, which may be infinite or far out in a tail."""
+def truncated_normal(key: Array, lower: ArrayLike, upper: ArrayLike, shape: _Size = None) -> Array:
+    """A standard normal given that it lies between the bounds, which may be infinite or far out in a tail.
+
+    Args:
+        key: A JAX random key.
+        lower: The lower bound.
+        upper: The upper bound, above `lower`.
+        shape: The shape of the result, by default that of the parameters.
+
+    Returns:
+        An array of draws.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> print(f"{ap.random.truncated_normal(jax.random.key(0), 0.0, float('inf'), 100_000).mean():.1f}")  # √(2/π)
+        0.8
+    """
     return _draw(_TRUNCATED_NORMAL, key, shape, lower, upper)

@@ -19,6 +19,7 @@ from .._compiling.record import Record
 from .._compiling.staging import is_traced, staged
 from .._derivatives.mistakes import must_trace
 from .._derivatives.sums import weigh
+from .._inputs.aliases import DataLike
 from .._inputs.data import as_table
 from .._integration.measure import MASS_TOLERANCE
 from .._integration.quadrature import Integral
@@ -374,10 +375,21 @@ class Points(Law):
         return jax.tree.map(lambda column: column[np.arange(n) % self.n], self.data)
 
 
-def empirical(data: Any) -> Points:
+def empirical(data: DataLike) -> Points:
     """The law under which the rows of a data set are equally likely; of one row, a point mass.
 
     Columns that are not numbers are left out.
+
+    Args:
+        data: The rows.
+
+    Returns:
+        A `Law`.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(float(ap.theory.empirical([1.0, 2.0, 6.0]).expect(lambda y: y).value), 6)
+        3.0
     """
     table = as_table(data)
     tree = (

@@ -13,6 +13,7 @@ from .._compiling.staging import staged
 from .._fitting.estimate import WaldEstimate
 from .._fitting.parameter_density import Nodes, ParameterDensity
 from .._fitting.weights import Frequency
+from .._inputs.aliases import DataLike, Params
 from .._inputs.arguments import number_between, whole_number
 from .._inputs.data import as_table
 from .._integration.sinh_grid import Grid, make_grid
@@ -77,11 +78,23 @@ def _between(
     return lax.cond(widths[0] <= widths[1], lambda: over(first, second), lambda: over(second, first))
 
 
-def total_variation(first: Posterior, second: Any = None) -> Array:
+def total_variation(first: Posterior, second: Posterior | WaldEstimate | None = None) -> Array:
     """sup over sets A of |P(A) − Q(A)|, which is ½∫|p − q|, for a posterior P.
 
-    Q is another posterior, or the normal law of a fit, a `laplace` result or an `ap.Estimate`. By default it
-    is the Bernstein–von Mises limit, `first.normal_limit()`.
+    Args:
+        first: The posterior P.
+        second: Q: another posterior, or the normal law of a fit, a `laplace` result or an `ap.Estimate`. By default it
+            is the Bernstein–von Mises limit, `first.normal_limit()`.
+
+    Returns:
+        The distance, from 0 to 1.
+
+    Example:
+        >>> import asympt as ap
+        >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> found = ap.bayes.posterior(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2)
+        >>> print(f"{ap.bayes.total_variation(found, ap.Estimate(4.0, cov=[[0.25]])):.3f}")  # 2Φ(1) − 1
+        0.683
     """
     if not isinstance(first, Posterior):
         raise TypeError(f"The first argument must be the result of ap.bayes.posterior, not {type(first).__name__}.")
@@ -110,22 +123,42 @@ def _first_rows(model: Problem, data: Any, n: int) -> tuple[Any, Frequency | Non
 
 def concentration(
     model: Problem,
-    data: Any,
-    init: Any,
+    data: DataLike,
+    init: Params,
     prior: Prior = None,
     *,
     sizes: Iterable[int],
-    truth: Any = None,
+    truth: Params = None,
     radius: float | None = None,
     method: str | None = None,
     nodes: int | None = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> "pd.DataFrame":
-    """The posterior from the first n rows, for each n in `sizes`: a row for each n and parameter.
+    """The posterior from the first n rows, for each n in `sizes`.
 
-    `scaled_sd`, √n·sd, settles. `scaled_gap`, √n·(mean − MLE), and `total_variation` from the normal limit tend
-    to 0. So does `outside`, the posterior probability of being more than `radius` from `truth`, if those are
-    given. The other arguments are those of `posterior`.
+    Args:
+        model: An `ap.Model` or an `ap.Joint`.
+        data: The rows, as for `ap.fit`.
+        init: Where the search for the peak starts, as for `ap.fit`.
+        prior: A log-density of the parameters, which may be improper. None is flat.
+        sizes: The sample sizes.
+        truth: The true parameters, given together with `radius`.
+        radius: The distance from `truth` beyond which `outside` counts.
+        method: As for `posterior`.
+        nodes: As for `posterior`.
+        fixed: Values at which to hold named parameters.
+
+    Returns:
+        A data frame with a row for each n and parameter. `scaled_sd`, √n·sd, settles. `scaled_gap`, √n·(mean − MLE),
+        and `total_variation` from the normal limit tend to 0. So does `outside`, the posterior probability of being
+        more than `radius` from `truth`, if those are given.
+
+    Example:
+        >>> import asympt as ap
+        >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> table = ap.bayes.concentration(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2, sizes=[1, 3])
+        >>> table["mean"].round(4).tolist()
+        [0.5, 3.0]
     """
     import pandas as pd
 

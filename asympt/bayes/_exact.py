@@ -11,6 +11,8 @@ import numpy as np
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import is_eager, is_traced
 from .._fitting.parameter_density import ParameterDensity, bulk
+from .._fitting.weights import Frequency
+from .._inputs.aliases import DataLike, Params
 from .._inputs.arguments import whole_number
 from .._inputs.data import list_rows
 from .._inputs.layout import Layout, not_found, path_keys, path_name
@@ -89,22 +91,41 @@ def _flat_draws(draws: Any, layout: Layout, start: Any, held: np.ndarray) -> Any
 
 def posterior(
     model: Problem,
-    data: Any,
-    init: Any,
+    data: DataLike,
+    init: Params,
     prior: Prior = None,
     *,
     method: str | None = None,
     nodes: int | None = None,
     draws: Any = None,
     seed: int = 0,
-    weights: Any = None,
+    weights: Frequency | None = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> Posterior:
-    """The posterior π(θ | data) ∝ exp(`prior`(θ))·Π f(rowᵢ; θ). The prior may be improper, and None is flat.
+    """The posterior π(θ | data) ∝ exp(`prior`(θ))·Π f(rowᵢ; θ).
 
-    `method` is `"quadrature"`, the default up to three parameters, or `"importance"`. `nodes` is the number on
-    each axis of the first, which outside `jit` is otherwise raised until the result settles, or the sample
-    size of the second. `draws` takes a sample from BlackJAX, NumPyro or elsewhere instead.
+    Args:
+        model: An `ap.Model` or an `ap.Joint`.
+        data: The rows, as for `ap.fit`.
+        init: Where the search for the peak starts, as for `ap.fit`.
+        prior: A log-density of the parameters, which may be improper. None is flat.
+        method: `"quadrature"`, the default up to three parameters, or `"importance"`.
+        nodes: The number on each axis of a quadrature, which outside `jit` is otherwise raised until the result
+            settles; or the sample size of importance sampling.
+        draws: A sample from BlackJAX, NumPyro or elsewhere, to use in place of a `method`.
+        seed: The seed of importance sampling.
+        weights: A `Frequency`.
+        fixed: Values at which to hold named parameters.
+
+    Returns:
+        A `Posterior`.
+
+    Example:
+        >>> import asympt as ap
+        >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> found = ap.bayes.posterior(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2)
+        >>> print(f"{found.params:.2f} {found.se:.2f}")
+        3.00 0.50
     """
     inputs, density = prepare_posterior(model, data, init, prior, weights, fixed)
     layout, eager = inputs.task.objective.program.layout, is_eager()

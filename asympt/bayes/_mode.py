@@ -15,6 +15,8 @@ from .._compiling.staging import is_eager, staged
 from .._fitting.estimate import WaldEstimate, valid_errors
 from .._fitting.inputs import FitInputs
 from .._fitting.parameter_density import ParameterDensity, mode
+from .._fitting.weights import Frequency
+from .._inputs.aliases import DataLike, Params
 from .._inputs.layout import Layout
 from .._numerics.linalg import sandwich
 from .._reporting.report import Report
@@ -24,7 +26,13 @@ from ._setup import FromLikelihood, Prior, prepare_posterior
 
 
 class Laplace(FromLikelihood, WaldEstimate):
-    """The normal law at the posterior mode `params`, with the inverse curvature there as its `cov`."""
+    """The normal law at the posterior mode.
+
+    Attributes:
+        params: The mode.
+        cov: The inverse curvature there.
+        log_evidence: Laplace's approximation to log ∫likelihood·prior.
+    """
 
     layout: Layout = eqx.field(static=True)
     kept: PartlyTraced[tuple[FitInputs, ParameterDensity]]
@@ -62,18 +70,35 @@ def _approximate(density: ParameterDensity) -> tuple[Array, ...]:
 
 def laplace(
     model: Problem,
-    data: Any,
-    init: Any,
+    data: DataLike,
+    init: Params,
     prior: Prior = None,
     *,
-    weights: Any = None,
+    weights: Frequency | None = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> Laplace:
     """The mode θ̃ of likelihood times prior, on the natural scale, and the normal law that matches it there.
 
-    `prior(theta)` is a log-density, and None the flat one. With H minus the Hessian of their log product h,
-    the covariance is H⁻¹ and the log evidence h(θ̃) + (d/2)·log 2π − ½·log det H. Tierney and Kadane (1986),
-    *Accurate approximations for posterior moments and marginal densities*.
+    With H minus the Hessian of their log product h, the covariance is H⁻¹ and the log evidence h(θ̃) + (d/2)·log 2π −
+    ½·log det H. Tierney and Kadane (1986), *Accurate approximations for posterior moments and marginal densities*.
+
+    Args:
+        model: An `ap.Model` or an `ap.Joint`.
+        data: The rows, as for `ap.fit`.
+        init: Where the search for the peak starts, as for `ap.fit`.
+        prior: A log-density of the parameters, which may be improper. None is flat.
+        weights: A `Frequency`.
+        fixed: Values at which to hold named parameters.
+
+    Returns:
+        A `Laplace`.
+
+    Example:
+        >>> import asympt as ap
+        >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> found = ap.bayes.laplace(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2)
+        >>> print(f"{found.params:.2f} {found.se:.2f}")
+        3.00 0.50
     """
     inputs, density = prepare_posterior(model, data, init, prior, weights, fixed)
     layout = inputs.task.objective.program.layout

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import is_traced, staged
@@ -16,6 +17,7 @@ from .._derivatives.sums import weigh
 from .._fitting.inputs import FitInputs
 from .._fitting.parameter_density import Nodes, ParameterDensity
 from .._functions.tails import check_level
+from .._inputs.aliases import Params
 from .._inputs.layout import Layout, ravel
 from .._integration.sinh_grid import Grid
 from .._reporting.report import Report
@@ -62,10 +64,18 @@ def _expect(g: Traced, nodes: Nodes, code: Array) -> Array:
 
 
 class Posterior(FromLikelihood):
-    """A posterior, and an estimator to `ap.simulate`: `params` is its mean, `se` its standard deviation.
+    """A posterior, and an estimator to `ap.simulate`.
 
-    `method` says how it was integrated. `error` is a quadrature's, or 1/√`ess` for importance sampling, whose
-    `pareto_k` should be below 0.7. If the integral cannot be trusted, `ok` is false and results are NaN.
+    Attributes:
+        params: The posterior mean.
+        se: The posterior standard deviations.
+        cov: The posterior covariance.
+        log_evidence: log ∫likelihood·prior.
+        method: How it was integrated.
+        error: A quadrature's error, or 1/√`ess` for importance sampling.
+        ess: The effective number of draws of importance sampling.
+        pareto_k: The tail shape of its weights, which should be below 0.7.
+        ok: Whether the integral can be trusted. If not, results are NaN.
     """
 
     layout: Layout = eqx.field(static=True)
@@ -111,23 +121,44 @@ class Posterior(FromLikelihood):
             "improper. If it is only far from normal, sample it with BlackJAX or NumPyro and pass the `draws`."
         )
 
-    def quantile(self, p: Any) -> Array:
-        """Each parameter's marginal quantiles, of shape (d, *p.shape)."""
+    def quantile(self, p: ArrayLike) -> Array:
+        """Each parameter's marginal quantiles.
+
+        Args:
+            p: Probabilities strictly between 0 and 1.
+
+        Returns:
+            An array of shape (d, *p.shape).
+        """
         if self.code.ndim:
             return jax.vmap(lambda one: one.quantile(p))(self)
         levels = jnp.asarray(p, float) if is_traced(p) else np.asarray(p, float)
         if not is_traced(p) and not np.all((levels > 0) & (levels < 1)):
-            raise ValueError(f"`p` must lie strictly between 0 and 1, not {p}.")
+            raise ValueError(f"`p` must lie strictly between 0 and 1, not {p!s}.")
         found = _quantiles(self.density, self.integral, self.grid, levels.ravel())
         return found if levels.ndim == 1 else found.reshape(-1, *levels.shape)
 
     def confint(self, level: float = 0.95) -> Array:
-        """Equal-tailed credible intervals, (d, 2)."""
+        """Equal-tailed credible intervals.
+
+        Args:
+            level: The posterior probability of each.
+
+        Returns:
+            An array of shape (d, 2).
+        """
         check_level(level)
         return self.quantile([(1 - level) / 2, (1 + level) / 2])
 
-    def cdf(self, theta: Any) -> Array:
-        """For each parameter, flat, the posterior probability that it is at most its value in `theta`."""
+    def cdf(self, theta: Params) -> Array:
+        """For each parameter, the posterior probability that it is at most its value in `theta`.
+
+        Args:
+            theta: Values shaped like the parameters.
+
+        Returns:
+            A flat vector of probabilities.
+        """
         if self.code.ndim:
             return jax.vmap(lambda one: one.cdf(theta))(self)
         return _cdf(self.density, self.integral, self.grid, flat_like(theta, self.layout, "theta"))

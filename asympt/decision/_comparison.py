@@ -1,8 +1,9 @@
 """Le Cam's comparison of finite experiments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ._tables import as_probabilities, pooled, reduced, require_at_most, require_same_rows, smallest_maximum
 
@@ -11,14 +12,24 @@ _MAX_KERNEL = 20_000_000
 
 
 class Deficiency(float):
-    """The deficiency, as a number that also has the `kernel` that attains it and a proven `lower` bound."""
+    """The deficiency, as a float.
+
+    Attributes:
+        kernel: The Markov kernel that attains it.
+        lower: A proven lower bound.
+    """
 
     kernel: np.ndarray
     lower: float
 
 
 class StandardMeasure(NamedTuple):
-    """`points[k]` is a vector of likelihoods over their mean, and `weights[k]` its probability under the mean law."""
+    """The law of an experiment's likelihood vector.
+
+    Attributes:
+        points: Each row is a vector of likelihoods over their mean.
+        weights: The probability of each row under the mean law.
+    """
 
     points: np.ndarray
     weights: np.ndarray
@@ -48,11 +59,23 @@ def _best_kernel(p: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, float]:
     return kernel / kernel.sum(1, keepdims=True), max(float(lower), 0.0)
 
 
-def deficiency(p: Any, q: Any) -> Deficiency:
-    """δ(p, q) = min over Markov kernels K of max over θ of TV(p[θ]·K, q[θ]). Rows are parameter values.
+def deficiency(p: ArrayLike, q: ArrayLike) -> Deficiency:
+    """δ(p, q) = min over Markov kernels K of max over θ of TV(p[θ]·K, q[θ]).
 
     It is the most that observing p instead of q can add to the risk under any loss in [0, 1], and so 0 if
     p is at least as informative. Le Cam (1964), *Sufficiency and approximate sufficiency*.
+
+    Args:
+        p: An experiment: probabilities with a row for each parameter value and a column for each outcome.
+        q: Another experiment, with the same parameter values.
+
+    Returns:
+        A float that also has the `kernel` that attains it and a proven `lower` bound.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(ap.decision.deficiency([[0.8, 0.2], [0.2, 0.8]], [[0.9, 0.1], [0.1, 0.9]]), 6)
+        0.1
     """
     p, q = as_probabilities(p, "p"), as_probabilities(q, "q")
     require_same_rows(p=p, q=q)
@@ -65,15 +88,40 @@ def deficiency(p: Any, q: Any) -> Deficiency:
     return result
 
 
-def le_cam_distance(p: Any, q: Any) -> float:
-    """Δ(p, q) = max(δ(p, q), δ(q, p)), which is 0 if and only if the experiments are equivalent."""
+def le_cam_distance(p: ArrayLike, q: ArrayLike) -> float:
+    """Δ(p, q) = max(δ(p, q), δ(q, p)), which is 0 if and only if the experiments are equivalent.
+
+    Args:
+        p: An experiment: probabilities with a row for each parameter value and a column for each outcome.
+        q: Another experiment, with the same parameter values.
+
+    Returns:
+        The larger of the two deficiencies.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(ap.decision.le_cam_distance([[0.9, 0.1], [0.1, 0.9]], [[0.8, 0.2], [0.2, 0.8]]), 6)
+        0.1
+    """
     return float(max(deficiency(p, q), deficiency(q, p)))
 
 
-def is_sufficient(probs: Any, statistic: Any, *, tolerance: float = 1e-9) -> bool:
-    """Whether the law of the outcome given `statistic`, a label or row of labels for each, is free of θ.
+def is_sufficient(probs: ArrayLike, statistic: ArrayLike, *, tolerance: float = 1e-9) -> bool:
+    """Whether the law of the outcome given `statistic` is free of θ.
 
-    Each parameter's law must be restored from the statistic to within `tolerance` in total variation.
+    Args:
+        probs: `probs[θ, x]` is the probability of outcome x, with a row for each parameter value.
+        statistic: A label, or a row of labels, for each outcome.
+        tolerance: Each parameter's law must be restored from the statistic to within this, in total variation.
+
+    Returns:
+        True if the statistic is sufficient.
+
+    Example:
+        >>> import asympt as ap
+        >>> two_tosses = [[0.25, 0.25, 0.25, 0.25], [0.04, 0.16, 0.16, 0.64]]
+        >>> ap.decision.is_sufficient(two_tosses, [0, 1, 1, 2])
+        True
     """
     probs, values = as_probabilities(probs, "probs"), np.asarray(statistic)
     if values.ndim == 0 or len(values) != probs.shape[1]:
@@ -91,10 +139,22 @@ def is_sufficient(probs: Any, statistic: Any, *, tolerance: float = 1e-9) -> boo
     return bool(np.abs(restored - probs).sum(1).max() / 2 <= tolerance)
 
 
-def standard_measure(probs: Any) -> StandardMeasure:
+def standard_measure(probs: ArrayLike) -> StandardMeasure:
     """The law of (p₁/p̄, …, pₘ/p̄) under p̄, the mean of the rows. Equivalent experiments have the same one.
 
     The points are distinct, sum to m and are sorted. Blackwell (1951), *Comparison of experiments*.
+
+    Args:
+        probs: `probs[θ, x]` is the probability of outcome x, with a row for each parameter value.
+
+    Returns:
+        The `points`, as rows, and their `weights`.
+
+    Example:
+        >>> import asympt as ap
+        >>> found = ap.decision.standard_measure([[0.75, 0.25], [0.25, 0.75]])
+        >>> found.points.tolist(), found.weights.tolist()
+        ([[0.5, 1.5], [1.5, 0.5]], [0.5, 0.5])
     """
     minimal = reduced(as_probabilities(probs, "probs"))[0]
     weights = minimal.mean(0)

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from .._compiling.staging import is_eager, staged
 from .._fitting.inputs import make_objective
+from .._inputs.aliases import DataLike, Params, Tree
 from .._inputs.arguments import parameter_grid
 from .._inputs.data import as_table
 from .._inputs.layout import Layout
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._numerics.chunks import map_points
 from .._risk.grids import Target, target_table
@@ -39,7 +42,12 @@ def _sample_log_likelihood(model: Model, data: Any, points: np.ndarray, layout: 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Experiment:
-    """`probs[θ, x]` for the values of a minimal sufficient statistic. `outcomes` has a sample that gives each."""
+    """A finite experiment, whose outcomes are the values of a minimal sufficient statistic.
+
+    Attributes:
+        probs: `probs[θ, x]` is the probability of outcome x.
+        outcomes: A sample that gives each outcome.
+    """
 
     probs: np.ndarray
     outcomes: Any
@@ -51,8 +59,15 @@ class Experiment:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.probs, dtype)
 
-    def locate(self, data: Any) -> int:
-        """The outcome whose likelihood ratios are nearest to those of a sample, as an index into a rule."""
+    def locate(self, data: DataLike) -> int:
+        """The outcome whose likelihood ratios are nearest to those of a sample.
+
+        Args:
+            data: A sample of the experiment's size.
+
+        Returns:
+            An index into a rule.
+        """
         family = self.family
         if as_table(data).n != family.n:
             raise ValueError(f"The experiment has samples of {family.n} rows, not {as_table(data).n}.")
@@ -73,17 +88,39 @@ class Experiment:
         losses = loss_table(loss, target, actions, *grid)[0]
         return minimax(self.probs, losses) if prior is None else bayes_rule(self.probs, losses, prior)
 
-    def minimax(self, loss: Loss = None, actions: Any = None, *, target: Target = None) -> Decision:
+    def minimax(self, loss: Loss = None, actions: Tree = None, *, target: Target = None) -> Decision:
         """The minimax rule and a least favourable prior on the grid.
 
-        With neither `loss` nor `actions`, the loss is the squared error in θ or in `target(theta)`, any number is
-        an action, and `rule` has the estimate for each outcome. Otherwise `rule[x, a]` is the probability of
-        `actions[a]`, which default to the grid, under `loss(theta, action)`.
+        Args:
+            loss: `loss(theta, action)`. The default is the squared error in θ or in `target(theta)`.
+            actions: The possible actions, given like a grid. With a `loss` they default to the grid.
+            target: The function of θ that is estimated under squared error. The default is θ itself.
+
+        Returns:
+            A `Decision`. With neither `loss` nor `actions`, any number is an action, and `rule` has the estimate for
+            each outcome. Otherwise `rule[x, a]` is the probability of `actions[a]`.
         """
         return self._decide(loss, target, actions, None)
 
-    def bayes_rule(self, prior: Any, loss: Loss = None, actions: Any = None, *, target: Target = None) -> Decision:
-        """The Bayes rule and Bayes risk. `prior` is the grid's probabilities or a log-density; see `minimax`."""
+    def bayes_rule(
+        self,
+        prior: ArrayLike | Callable[[Params], Any],
+        loss: Loss = None,
+        actions: Tree = None,
+        *,
+        target: Target = None,
+    ) -> Decision:
+        """The Bayes rule and Bayes risk.
+
+        Args:
+            prior: The grid's probabilities, or a log-density.
+            loss: `loss(theta, action)`. The default is the squared error in θ or in `target(theta)`.
+            actions: The possible actions, given like a grid. With a `loss` they default to the grid.
+            target: The function of θ that is estimated under squared error. The default is θ itself.
+
+        Returns:
+            A `Decision`, whose `rule` is as for `minimax`.
+        """
         return self._decide(loss, target, actions, prior_weights(prior, self.family.points, self.family.layout))
 
 
@@ -116,11 +153,27 @@ def _product(cells: Cells, n: int) -> tuple[np.ndarray, np.ndarray]:
     return logs, np.stack(samples[::-1], 1)
 
 
-def experiment(model: Model, grid: Any, *, n: int | None = None, covariates: Any = None) -> Experiment:
-    """The experiment of `n` observations, by default one, from `model` at each parameter value in `grid`.
+def experiment(model: Model, grid: Tree, *, n: int | None = None, covariates: Covariates = None) -> Experiment:
+    """The experiment of `n` observations from `model` at each parameter value in `grid`.
 
     A discrete model gives it exactly, also with a design as `covariates`. A continuous one is limited to one
     observation, whose outcomes are then the nodes of a quadrature.
+
+    Args:
+        model: A model with a `support`.
+        grid: Parameter values: a list or array of them, or a dict of arrays of one length.
+        n: The sample size. The default is 1, or the number of rows of a design.
+        covariates: A regression's design.
+
+    Returns:
+        An `Experiment`.
+
+    Example:
+        >>> import asympt as ap
+        >>> import jax.numpy as jnp
+        >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))
+        >>> ap.decision.experiment(coin, [0.2, 0.5], n=2).probs.round(6).tolist()
+        [[0.64, 0.32, 0.04], [0.25, 0.5, 0.25]]
     """
     family = make_family(model, grid, n, covariates)
     require_at_most(MAX_PARAMETERS, "The experiment", parameters=len(family.points))
@@ -148,11 +201,36 @@ _act = staged(GridBayes.__call__)
 
 
 def bayes_estimator(
-    model: Model, grid: Any, prior: Any, loss: Loss = None, actions: Any = None, *, target: Target = None
+    model: Model,
+    grid: Tree,
+    prior: ArrayLike | Callable[[Params], Any],
+    loss: Loss = None,
+    actions: Tree = None,
+    *,
+    target: Target = None,
 ) -> Callable[[Any], Any]:
     """The function from a data set of any size to the action of least posterior expected loss.
 
-    The arguments are those of `Experiment.bayes_rule`. It is an estimator to `risk` and to `ap.simulate`.
+    It is an estimator to `risk` and to `ap.simulate`.
+
+    Args:
+        model: The model of the data.
+        grid: Parameter values: a list or array of them, or a dict of arrays of one length.
+        prior: The grid's probabilities, or a log-density.
+        loss: `loss(theta, action)`. The default is the squared error in θ or in `target(theta)`.
+        actions: The possible actions, given like a grid. With a `loss` they default to the grid.
+        target: The function of θ that is estimated under squared error. The default is θ itself.
+
+    Returns:
+        A function of a data set.
+
+    Example:
+        >>> import asympt as ap
+        >>> import jax.numpy as jnp
+        >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))
+        >>> estimator = ap.decision.bayes_estimator(coin, [0.25, 0.75], [0.5, 0.5])
+        >>> round(float(estimator([1, 1])), 6)  # The posterior is (0.1, 0.9).
+        0.7
     """
     points, layout = parameter_grid(grid, "grid")
     with np.errstate(divide="ignore"):

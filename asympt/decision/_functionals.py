@@ -56,7 +56,13 @@ class _Products(RowFunction):
 
 @dataclass(frozen=True, eq=False)
 class EfficiencyBound:
-    """The functional's `value`, and the least asymptotic variance `bound` of √n times an estimator's error."""
+    """How well a functional of a density can be estimated.
+
+    Attributes:
+        value: The functional's value.
+        bound: The least asymptotic variance of √n times an estimator's error.
+        error: The error of the integral in `bound`.
+    """
 
     value: float
     bound: float
@@ -100,6 +106,22 @@ def efficiency_bound(functional: Callable[[Callable[..., Array]], Any], law: Law
     support, or a sum if that is discrete. The entropy is `lambda integral: integral(lambda x, f: -f * log(f))`.
     φ is the derivative of the functional in f(x), less its mean, and no regular estimator has an asymptotic
     variance below Var φ(X). van der Vaart (1998), *Asymptotic Statistics*, chapter 25.
+
+    Args:
+        functional: A function of `integral` that returns one number.
+        law: A law with a density and no covariates, such as `model.at(theta)`.
+
+    Returns:
+        A result with the functional's `value`, the variance `bound` and its `error`. Its `influence(x)` is φ, and
+        `along(score)` the bound within a submodel.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> mean = lambda integral: integral(lambda x, f: x * f)
+        >>> round(ap.decision.efficiency_bound(mean, normal.at(0.0)).bound, 6)
+        1.0
     """
     if not isinstance(law, Law):
         raise TypeError(f"`law` must be a law such as model.at(theta), not {type(law).__name__}.")

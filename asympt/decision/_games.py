@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ._tables import (
     MAX_COEFFICIENTS,
@@ -22,9 +23,16 @@ _GAP = 1e-9
 class Decision:
     """A rule, a prior, and the two bounds on the minimax risk that they prove.
 
-    `rule[x, a]` is the probability of action a after outcome x, and `risks` is its risk at each parameter.
-    `lower` is the Bayes risk of `prior`, and `upper` the largest of `risks`. Both are computed from the
-    tables directly, so they do not depend on the solver's tolerances.
+    Both bounds are computed from the tables directly, so they do not depend on the solver's tolerances.
+
+    Attributes:
+        risk: The minimax risk or the Bayes risk, whichever was asked for.
+        prior: The probability of each parameter value.
+        rule: `rule[x, a]` is the probability of action a after outcome x. Where any number is an action, `rule[x]` is
+            the estimate.
+        risks: The rule's risk at each parameter value.
+        lower: The Bayes risk of `prior`.
+        upper: The largest of `risks`.
     """
 
     risk: float
@@ -57,10 +65,21 @@ def _risks(probs: np.ndarray, loss: np.ndarray, rule: np.ndarray) -> np.ndarray:
     return np.asarray(np.sum((probs @ rule) * loss, 1))
 
 
-def table_risk(probs: Any, loss: Any, rule: Any) -> np.ndarray:
+def table_risk(probs: ArrayLike, loss: ArrayLike, rule: ArrayLike) -> np.ndarray:
     """The risk Σₓ probs[θ, x]·Σₐ rule[x, a]·loss[θ, a] at each θ.
 
-    `rule` may instead give the number of the action for each outcome.
+    Args:
+        probs: `probs[θ, x]` is the probability of outcome x, with a row for each parameter value.
+        loss: `loss[θ, a]` is the loss of action a.
+        rule: `rule[x, a]` is the probability of action a after outcome x; or the number of the action for each outcome.
+
+    Returns:
+        The risk at each parameter value.
+
+    Example:
+        >>> import asympt as ap
+        >>> ap.decision.table_risk([[1.0, 0.0], [0.5, 0.5]], [[0, 1], [1, 0]], [0, 1]).tolist()
+        [0.0, 0.5]
     """
     probs, loss = _tables(probs, loss)
     shape = probs.shape[1], loss.shape[1]
@@ -74,10 +93,23 @@ def table_risk(probs: Any, loss: Any, rule: Any) -> np.ndarray:
     return _risks(probs, loss, as_probabilities(rule, "rule"))
 
 
-def bayes_rule(probs: Any, loss: Any, prior: Any) -> Decision:
+def bayes_rule(probs: ArrayLike, loss: ArrayLike, prior: ArrayLike) -> Decision:
     """The rule that minimises the average risk under `prior`, and that average, the Bayes risk.
 
     After outcome x it takes the action a that minimises Σ_θ prior[θ]·probs[θ, x]·loss[θ, a].
+
+    Args:
+        probs: `probs[θ, x]` is the probability of outcome x, with a row for each parameter value.
+        loss: `loss[θ, a]` is the loss of action a.
+        prior: The probability of each parameter value.
+
+    Returns:
+        A `Decision`.
+
+    Example:
+        >>> import asympt as ap
+        >>> ap.decision.bayes_rule([[1.0, 0.0], [0.5, 0.5]], [[0, 1], [1, 0]], [0.5, 0.5]).risk
+        0.25
     """
     (probs, loss), prior = _tables(probs, loss), as_probabilities(prior, "prior", 1)
     require_same_rows(probs=probs, prior=prior)
@@ -87,12 +119,24 @@ def bayes_rule(probs: Any, loss: Any, prior: Any) -> Decision:
     return Decision(risk, prior, rule, _risks(probs, loss, rule), risk)
 
 
-def minimax(probs: Any, loss: Any) -> Decision:
+def minimax(probs: ArrayLike, loss: ArrayLike) -> Decision:
     """The randomised rule whose largest risk is least, and a least favourable prior.
 
-    `probs[θ, x]` is the probability of outcome x and `loss[θ, a]` the loss of action a. By the minimax
-    theorem, min over rules of max over θ of the risk equals the largest Bayes risk of any prior (Wald, 1950,
-    *Statistical Decision Functions*). The rule solves a linear program and the prior is its dual.
+    By the minimax theorem, min over rules of max over θ of the risk equals the largest Bayes risk of any prior (Wald,
+    1950, *Statistical Decision Functions*). The rule solves a linear program and the prior is its dual.
+
+    Args:
+        probs: `probs[θ, x]` is the probability of outcome x, with a row for each parameter value.
+        loss: `loss[θ, a]` is the loss of action a.
+
+    Returns:
+        A `Decision`.
+
+    Example:
+        >>> import asympt as ap
+        >>> game = ap.decision.minimax([[1.0, 0.0], [0.5, 0.5]], [[0, 1], [1, 0]])
+        >>> round(game.risk, 4), game.prior.round(4).tolist()
+        (0.3333, [0.3333, 0.6667])
     """
     probs, loss = _tables(probs, loss)
     (count, outcomes), actions = probs.shape, loss.shape[1]

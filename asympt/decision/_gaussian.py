@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._fitting.information import expected_information
+from .._inputs.aliases import Params, Tree
 from .._inputs.arguments import parameter_grid, whole_number
 from .._inputs.layout import ravel
 from .._laws.model import Model
@@ -19,11 +21,22 @@ from ._experiments import experiment
 from ._tables import require_at_most
 
 
-def gaussian_minimax(loss: Callable[[Any], Any], cov: Any = 1.0) -> Number:
+def gaussian_minimax(loss: Callable[[Any], Any], cov: ArrayLike = 1.0) -> Number:
     """The minimax risk E `loss`(Z), Z ~ N(0, `cov`), of estimating θ from X ~ N(θ, `cov`). X itself attains it.
 
-    `loss` is a function of the error, and must be bowl-shaped: even, with convex sublevel sets (Anderson's
-    lemma). With the inverse information as `cov` this is the local asymptotic minimax bound.
+    With the inverse information as `cov` this is the local asymptotic minimax bound.
+
+    Args:
+        loss: A function of the error. It must be bowl-shaped: even, with convex sublevel sets (Anderson's lemma).
+        cov: A variance, or a covariance matrix.
+
+    Returns:
+        The risk, as a float with an attribute `error`.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(ap.decision.gaussian_minimax(abs), 4)  # √(2/π)
+        0.7979
     """
     matrix = as_numbers(np.atleast_2d(cov), "cov", 2)
     symmetric = matrix.shape == matrix.T.shape and np.allclose(matrix, matrix.T, 1e-8, 0.0)
@@ -46,12 +59,27 @@ def _binned_normals(means: np.ndarray, bins: int) -> np.ndarray:
     return functools.reduce(times, map(along, means.T), np.ones((len(means), 1)))
 
 
-def local_distance(model: Model, theta0: Any, h: Any, n: int, *, bins: int = 96) -> Number:
-    """Le Cam's distance between n observations at θ₀ + h/√n and one of N(h, I(θ₀)⁻¹), for each of a list of `h`.
+def local_distance(model: Model, theta0: Params, h: Tree, n: int, *, bins: int = 96) -> Number:
+    """Le Cam's distance between n observations at θ₀ + h/√n and one of N(h, I(θ₀)⁻¹), with h as the parameter.
 
-    It tends to 0 for a regular model; this one must be discrete. The normal is observed in `bins` bins along
-    each direction that the shifts span, and the error is the change from half as many. Le Cam and Yang (2000),
-    *Asymptotics in Statistics*.
+    It tends to 0 for a regular model. Le Cam and Yang (2000), *Asymptotics in Statistics*.
+
+    Args:
+        model: A model with a discrete `support`.
+        theta0: The parameters θ₀.
+        h: A list of shifts, each shaped like `theta0`.
+        n: The sample size.
+        bins: The normal is observed in this many bins along each direction that the shifts span.
+
+    Returns:
+        The distance, as a float whose attribute `error` is the change from half as many bins.
+
+    Example:
+        >>> import asympt as ap
+        >>> import jax.numpy as jnp
+        >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))
+        >>> [round(ap.decision.local_distance(coin, 0.3, [-0.5, 0.0, 0.5], n), 2) for n in (10, 100)]
+        [0.03, 0.01]
     """
     (centre, layout), (steps, form) = ravel(theta0, "theta0"), parameter_grid(h, "h")
     if form.names != layout.names:

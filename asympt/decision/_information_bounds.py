@@ -17,6 +17,7 @@ from .._derivatives.mistakes import must_trace
 from .._derivatives.parameter_function import of_parameters
 from .._fitting.information import expected_information
 from .._fitting.parameter_density import Nodes, ParameterDensity, bulk, sampled_nodes
+from .._inputs.aliases import DataLike, Params
 from .._inputs.arguments import whole_number
 from .._inputs.chart import make_chart
 from .._inputs.data import as_table
@@ -34,9 +35,14 @@ _DRAWS = 2**15
 
 
 class InformationBound(NamedTuple):
-    """`matrix` bounds the mean of error·errorᵀ from below, and its trace `value` the mean squared error.
+    """A lower bound on the error of every estimator.
 
-    `error` is that of the integrals in `value`. `information` is E I(θ), per observation.
+    Attributes:
+        value: The trace of `matrix`, which bounds the mean squared error.
+        error: The error of the integrals in `value`.
+        matrix: The bound on the mean of error·errorᵀ.
+        information: E I(θ), per observation.
+        prior_information: The information of the prior.
     """
 
     value: float
@@ -62,10 +68,22 @@ class CosinePrior:
         return jnp.sum(jnp.where(inside, logs, -np.inf))
 
 
-def cosine_prior(lower: Any, upper: Any) -> CosinePrior:
+def cosine_prior(lower: Params, upper: Params) -> CosinePrior:
     """The prior (2/w)·cos²(π(θ − midpoint)/w) on each side, of width w, of the box from `lower` to `upper`.
 
     Of all priors on the box it has the least information, 4π²/w², and so gives the van Trees bound its best constant.
+
+    Args:
+        lower: The box's lower corner, shaped like the parameters.
+        upper: Its upper corner.
+
+    Returns:
+        A log-density of the parameters.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(float(ap.decision.cosine_prior(-1, 1)(0.5)), 4)  # log ½
+        -0.6931
     """
     (low, layout), (high, other) = ravel(lower, "lower"), ravel(upper, "upper")
     if layout.names != other.names or not np.all(np.isfinite(high - low) & (low < high)):
@@ -159,20 +177,37 @@ def _averages(integrand: Closure, rule: _Rule, explain: Callable[[np.ndarray], A
 def van_trees(
     model: Model,
     prior: Callable[[Any], Any],
-    init: Any = None,
+    init: Params = None,
     *,
     n: int | None = None,
     target: Target = None,
     support: Any = None,
-    data: Any = None,
+    data: DataLike = None,
 ) -> InformationBound:
     """A lower bound on the mean squared error, averaged over `prior`, of every estimator of θ or of g(θ) = `target`(θ):
 
         E (error·errorᵀ) ≥ G·(n·E I(θ) + J)⁻¹·Gᵀ,    G = E ∂g/∂θ,    J = E ∇log π·∇log πᵀ.
 
-    `prior` is a `cosine_prior`, or any log-density that vanishes at the edge of `support`. That defaults to the
-    model's constraints, and `init` is a point inside it. `data` gives a regression's covariates, and `n` defaults
-    to their number or 1. Gill and Levit (1995), *Applications of the van Trees inequality*.
+    Gill and Levit (1995), *Applications of the van Trees inequality*.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        prior: A `cosine_prior`, or any log-density that vanishes at the edge of `support`.
+        init: A point inside `support`. A `cosine_prior` needs none.
+        n: The sample size. The default is the number of rows of `data`, or 1.
+        target: The function of θ that is estimated under squared error. The default is θ itself.
+        support: The prior's support, made of intervals. The default is the model's constraints.
+        data: A regression's covariates.
+
+    Returns:
+        A result with the bound as `matrix`, its trace `value`, and the `error` of that.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.decision.van_trees(normal, ap.decision.cosine_prior(-1, 1), n=10).value, 4)  # 1/(10 + π²)
+        0.0503
     """
     require_model(model)
     n = whole_number((1 if data is None else as_table(data).n) if n is None else n, "n")
@@ -208,12 +243,30 @@ def van_trees(
 
 
 def local_minimax_bound(
-    model: Model, theta0: Any, n: int, radius: Any, *, target: Target = None, data: Any = None
+    model: Model, theta0: Params, n: int, radius: Params, *, target: Target = None, data: DataLike = None
 ) -> InformationBound:
     """A lower bound on every estimator's largest mean squared error within `radius`/√n of `theta0`, in each element.
 
-    It is `van_trees` under the cosine prior on that box. As n and then the radius grow, n times it tends to
-    the local asymptotic minimax bound tr(G·I(θ₀)⁻¹·Gᵀ). `radius` is one number, or is shaped like `theta0`.
+    It is `van_trees` under the cosine prior on that box. As n and then the radius grow, n times it tends to the local
+    asymptotic minimax bound tr(G·I(θ₀)⁻¹·Gᵀ).
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        n: The sample size.
+        radius: One number, or one for each parameter, shaped like `theta0`.
+        target: The function of θ that is estimated under squared error. The default is θ itself.
+        data: A regression's covariates.
+
+    Returns:
+        A result like that of `van_trees`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(400 * ap.decision.local_minimax_bound(normal, 0.0, 400, 10).value, 2)  # 1/(1 + π²/10²)
+        0.91
     """
     (centre, layout), reach = ravel(theta0, "theta0"), ravel(radius, "radius")[0] / math.sqrt(whole_number(n, "n"))
     if len(reach) not in (1, layout.size) or not np.all(reach > 0):

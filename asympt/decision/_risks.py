@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from .._compiling.closure import Closure, close
 from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
+from .._inputs.aliases import Params, Tree
 from .._inputs.layout import Layout, not_found
+from .._laws.aliases import Covariates
 from .._laws.base import RowFunction
 from .._laws.model import Model
 from .._laws.model_law import drawn_at
@@ -37,7 +40,15 @@ Rule = Callable[[Any], Any]
 
 @dataclass(frozen=True, eq=False)
 class RiskFunction:
-    """The `risk` at each row of `points`, with its `error`, by the `method` exact, quadrature or simulation."""
+    """A rule's risk on a grid.
+
+    Attributes:
+        points: The flat parameter values, as rows.
+        names: The names of their columns.
+        risk: The risk at each point.
+        error: The errors of the risks.
+        method: "exact", "quadrature" or "simulation".
+    """
 
     points: np.ndarray
     layout: Layout = dataclasses.field(repr=False)
@@ -49,16 +60,27 @@ class RiskFunction:
     def names(self) -> list[str]:
         return list(self.layout.names)
 
-    def average(self, prior: Any) -> Number:
-        """The average risk under `prior`, the grid's probabilities or a log-density, with a bound on its error."""
+    def average(self, prior: ArrayLike | Callable[[Params], Any]) -> Number:
+        """The average risk under `prior`.
+
+        Args:
+            prior: The grid's probabilities, or a log-density.
+
+        Returns:
+            A float whose attribute `error` is a bound on its error.
+        """
         weights = prior_weights(prior, self.points, self.layout)
         return Number(*(float(weights[weights > 0] @ v[weights > 0]) for v in (self.risk, self.error)))
 
 
 class Dominance(NamedTuple):
-    """`verdict` is "first" or "second" if that rule dominates on the grid, and else "neither" or "equal".
+    """Two rules' risks side by side. Differences within their error count as ties.
 
-    `difference` is the first's risk minus the second's. Differences within their error count as ties.
+    Attributes:
+        verdict: "first" or "second" if that rule dominates on the grid, and else "neither" or "equal".
+        first: The first rule's `RiskFunction`.
+        second: The second rule's.
+        difference: The first's risk minus the second's.
     """
 
     verdict: str
@@ -200,20 +222,42 @@ def _risks(
 def risk(
     model: Model,
     rule: Rule,
-    grid: Any,
+    grid: Tree,
     loss: Loss = None,
     *,
     n: int | None = None,
     target: Target = None,
-    covariates: Any = None,
+    covariates: Covariates = None,
     method: str | None = None,
     reps: int = 10_000,
     seed: int = 0,
 ) -> RiskFunction:
-    """R(θ) = E_θ `loss`(θ, `rule`(data)) at each θ in `grid`, for data sets of `n` rows, by default one.
+    """R(θ) = E_θ `loss`(θ, `rule`(data)) at each θ in `grid`, for data sets of `n` rows.
 
-    The default loss is the squared error in θ, or in `target(theta)`. The risk is exact if a discrete model's
-    samples can be listed, by quadrature for one continuous observation, and otherwise from `reps` simulations.
+    The risk is exact if a discrete model's samples can be listed, by quadrature for one continuous observation, and
+    otherwise from `reps` simulations.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        rule: A JAX function of a data set that gives an action. If it gives a fit, the action is its `params`.
+        grid: Parameter values: a list or array of them, or a dict of arrays of one length.
+        loss: `loss(theta, action)`. The default is the squared error in θ or in `target(theta)`.
+        n: The sample size. The default is 1, or the number of rows of a design.
+        target: The function of θ that is estimated under squared error. The default is θ itself.
+        covariates: A regression's covariates, as in `Model.at`.
+        method: "exact", "quadrature" or "simulation". The default is the first that applies.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        A `RiskFunction`.
+
+    Example:
+        >>> import asympt as ap
+        >>> import jax.numpy as jnp
+        >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))
+        >>> ap.decision.risk(coin, jnp.mean, [0.2, 0.5], n=4).risk.round(6).tolist()  # p(1 − p)/4
+        [0.04, 0.0625]
     """
     return _risks(make_family(model, grid, n, covariates), [rule], loss, target, method, reps, seed)[0]
 
@@ -222,19 +266,43 @@ def dominance(
     model: Model,
     first: Rule,
     second: Rule,
-    grid: Any,
+    grid: Tree,
     loss: Loss = None,
     *,
     n: int | None = None,
     target: Target = None,
-    covariates: Any = None,
+    covariates: Covariates = None,
     method: str | None = None,
     reps: int = 10_000,
     seed: int = 0,
 ) -> Dominance:
-    """Whether one rule's risk is nowhere above the other's on `grid`, and somewhere below. See `risk`.
+    """Whether one rule's risk is nowhere above the other's on `grid`, and somewhere below.
 
     Simulation gives both rules the same samples, and calls a difference real at 1% over the whole grid.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        first: A rule, as for `risk`.
+        second: The rule to compare it with.
+        grid: Parameter values: a list or array of them, or a dict of arrays of one length.
+        loss: `loss(theta, action)`. The default is the squared error in θ or in `target(theta)`.
+        n: The sample size. The default is 1, or the number of rows of a design.
+        target: The function of θ that is estimated under squared error. The default is θ itself.
+        covariates: A regression's covariates, as in `Model.at`.
+        method: "exact", "quadrature" or "simulation". The default is the first that applies.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        A result whose `verdict` is "first", "second", "neither" or "equal", with the risk functions `first` and
+        `second` and their `difference`.
+
+    Example:
+        >>> import asympt as ap
+        >>> import jax.numpy as jnp
+        >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))
+        >>> ap.decision.dominance(coin, jnp.mean, lambda y: y[0], [0.2, 0.5], n=4).verdict
+        'first'
     """
     from scipy.special import ndtri
 

@@ -23,7 +23,14 @@ from ._logistic import LogisticLimit, limit_from_logits, logistic_limit
 
 
 class ScaledTest(NamedTuple):
-    """`statistic` is twice the log-likelihood ratio over κσ²/λ, referred to χ² on `df` degrees of freedom."""
+    """A likelihood-ratio test that is corrected for p/n.
+
+    Attributes:
+        statistic: Twice the log-likelihood ratio over κσ²/λ.
+        df: The degrees of freedom of the χ² law to which it is referred.
+        pvalue: The p-value.
+        ok: Whether both fits are valid.
+    """
 
     statistic: Array
     df: int
@@ -82,7 +89,15 @@ def _rescale(theta: Array, cov: Array, code: Array, design: _Design, values: Arr
 
 
 class CorrectedFit(WaldEstimate):
-    """A logistic fit with the inflation taken out. `limit` holds the constants, and `limit.gamma` the signal."""
+    """A logistic fit with the inflation taken out.
+
+    Attributes:
+        params: The corrected coefficients.
+        se: Their standard errors.
+        cov: Their covariance.
+        limit: The constants, as a `LogisticLimit`. `limit.gamma` is the signal.
+        fit: The fit before correction.
+    """
 
     layout: Layout = eqx.field(static=True)
     estimate: Estimate
@@ -100,7 +115,14 @@ class CorrectedFit(WaldEstimate):
         return self.fit.labels
 
     def lr_test(self, null: Mapping[str, Any]) -> ScaledTest:
-        """The likelihood-ratio test that the few slopes named in `null`, such as `{"beta[3]": 0}`, are zero."""
+        """The likelihood-ratio test that a few slopes are zero.
+
+        Args:
+            null: A dict that sets named slopes to 0, such as `{"beta[3]": 0}`.
+
+        Returns:
+            A result with `statistic`, `df`, `pvalue` and `ok`.
+        """
         if not isinstance(null, Mapping) or not null:
             raise TypeError(f"`null` must be a dict that sets named coefficients to 0, not {null!r}.")
         positions, values = self.layout.select(null, "null", self.labels)
@@ -146,10 +168,24 @@ def _response(fit: Fit) -> Any:
 def corrected_logistic(fit: Fit, *, gamma: float | None = None) -> CorrectedFit:
     """Corrects a fit of any log-density that is a logistic regression, for p/n not small.
 
-    Slopes are divided by α, and the inverse observed information is multiplied by κσ²/(λα²). The signal
-    strength γ is the one under which the leave-one-out logits would vary as they do: Yadlowsky, Yun, McLean
-    and D'Amour (2021), *SLOE: a faster method for statistical inference in high-dimensional logistic
-    regression*. A known `gamma` may be given instead if there is no intercept.
+    Slopes are divided by α, and the inverse observed information is multiplied by κσ²/(λα²). The signal strength γ is
+    the one under which the leave-one-out logits would vary as they do: Yadlowsky, Yun, McLean and D'Amour (2021),
+    *SLOE: a faster method for statistical inference in high-dimensional logistic regression*.
+
+    Args:
+        fit: The result of `ap.fit`, without weights, fixed parameters or a robust covariance.
+        gamma: The signal strength, if it is known and there is no intercept.
+
+    Returns:
+        A `CorrectedFit`.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> rng = np.random.default_rng(0)
+        >>> data = {"x": rng.normal(size=(100, 10)), "y": rng.random(100) < 0.5}
+        >>> fit = ap.fit(ap.models.logistic(), data, {"beta": np.zeros(10)})
+        >>> bool(ap.highdim.corrected_logistic(fit).limit.alpha > 1)
+        True
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"`fit` must be the result of ap.fit, not {type(fit).__name__}.")

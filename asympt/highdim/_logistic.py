@@ -17,9 +17,16 @@ _MAX_INTERCEPT = 12.0
 
 
 class LogisticLimit(NamedTuple):
-    """With covariates N(0, 1/n), β̂ⱼ is about N(`alpha`·βⱼ, `sigma`²). `lam` is the limit of tr(Hessian⁻¹)/n.
+    """With covariates N(0, 1/n), β̂ⱼ is about N(`alpha`·βⱼ, `sigma`²).
 
-    `intercept` is the true logit at the covariates' mean, and `fitted_intercept` the limit of its estimate.
+    Attributes:
+        alpha: The inflation α of the MLE.
+        sigma: Its standard deviation σ.
+        lam: λ, the limit of tr(Hessian⁻¹)/n.
+        kappa: κ, the limit of p/n.
+        gamma: The signal strength γ.
+        intercept: The true logit at the covariates' mean.
+        fitted_intercept: The limit of its estimate.
     """
 
     alpha: Any
@@ -98,6 +105,18 @@ def logistic_boundary(gamma: float, *, intercept: float = 0.0) -> float:
     It is min over t of E (Z − t₀Y − t₁YX)₊², with X and Z standard normal and Y = ±1 with logit
     `intercept` + `gamma`·X. Candès and Sur (2020), *The phase transition for the existence of the maximum
     likelihood estimate in high-dimensional logistic regression*.
+
+    Args:
+        gamma: The signal strength γ, which is the standard deviation of the true logits; at most 100.
+        intercept: The true logit at the covariates' mean, within ±12.
+
+    Returns:
+        The boundary in κ.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(ap.highdim.logistic_boundary(0.0), 6)
+        0.5
     """
     from scipy import optimize, special
 
@@ -128,6 +147,19 @@ def logistic_limit(kappa: float, gamma: float, *, intercept: float = 0.0) -> Log
 
     Sur and Candès (2019), *A modern maximum-likelihood theory for high-dimensional logistic regression*. The
     last equation, for the fitted intercept b, is the conjecture of Zhao, Sur and Candès (2022).
+
+    Args:
+        kappa: The limit of p/n, below `logistic_boundary`.
+        gamma: The signal strength γ, which is the standard deviation of the true logits; at most 100.
+        intercept: The true logit at the covariates' mean, within ±12.
+
+    Returns:
+        A `LogisticLimit`.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(ap.highdim.logistic_limit(0.2, 5**0.5).alpha, 3)
+        1.499
     """
     kappa, boundary = number_between(kappa, "kappa", 0, 1), logistic_boundary(gamma, intercept=intercept)
     if kappa >= boundary:

@@ -22,7 +22,12 @@ _CHUNK = 512
 
 
 class RobustLimit(NamedTuple):
-    """`risk` is the limit of (β̂ − β)ᵀΣ(β̂ − β), for covariates N(0, Σ). `c` is the scale of the proximal map."""
+    """The limit of a robust regression with p/n → κ.
+
+    Attributes:
+        risk: The limit of (β̂ − β)ᵀΣ(β̂ − β), for covariates N(0, Σ).
+        c: The scale of the proximal map.
+    """
 
     risk: float
     c: float
@@ -91,13 +96,25 @@ def _solve(rho: Closure, kappa: float, noise: np.ndarray, weights: np.ndarray, s
 def robust_limit(rho: Callable[[Any], Any], kappa: float, noise: Law | None = None) -> RobustLimit:
     """The risk r² of the β̂ that minimises Σρ(yᵢ − xᵢᵀβ), for Gaussian covariates and p/n → `kappa` < 1.
 
-    `rho` is convex with its minimum at 0, and `noise` is the law of the errors ε, by default N(0, 1). With
-    z = ε + r·Z for a standard normal Z,
+    With z = ε + r·Z for a standard normal Z,
 
         E prox′_{cρ}(z) = 1 − κ,    E (z − prox_{cρ}(z))² = κ·r².
 
     Least squares gives Var ε·κ/(1 − κ). El Karoui, Bean, Bickel, Lim and Yu (2013), *On robust regression with
     high-dimensional predictors*.
+
+    Args:
+        rho: The loss of one residual. It must be convex, with its minimum at 0.
+        kappa: The limit of p/n.
+        noise: The law of the errors ε, by default N(0, 1).
+
+    Returns:
+        A result with r² as `risk`, and the scale `c` of the proximal map.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(ap.highdim.robust_limit(lambda e: e**2, 0.2).risk, 4)
+        0.25
     """
     kappa, noise = number_between(kappa, "kappa", 0, 1), standard_normal() if noise is None else noise
     if not isinstance(noise, Law) or getattr(noise.row, "shape", None) != () or not noise.exact:

@@ -47,8 +47,23 @@ def across_grid(
 ) -> "Axes":
     """A measure of `Study.summary` against the factor `x`, with bands of 1.96 Monte Carlo errors.
 
-    There is a line for each estimator and each combination of the other factors. By default `x` is the factor
-    with the most levels, and `parameter` the first that has the measure.
+    There is a line for each estimator and each combination of the other factors.
+
+    Args:
+        study: A result of `ap.simulate` with a `grid`.
+        measure: The name of the measure.
+        x: The factor along the axis, by default the one with the most levels.
+        parameter: The one to show, by default the first that has the measure.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> draw = lambda key, mu: mu + jax.random.normal(key, (10,))
+        >>> study = ap.simulate(draw, {"mean": lambda y: y.mean()}, grid={"mu": [0.0, 1.0]}, reps=100)
+        >>> ax = ap.plot.across_grid(study, "emp_se")
     """
     x, levels, others = _factors(study, x)
     table, column = study.summary([measure]), measure + "_" * (measure in study.cells[0])
@@ -100,7 +115,22 @@ def across_grid(
 def power_curve(
     study: Study, x: str | None = None, parameter: str | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The tests' rejection rates against the factor `x`; without tests, how often the intervals exclude zero."""
+    """The tests' rejection rates against the factor `x`; without tests, how often the intervals exclude zero.
+
+    Args:
+        study: A result of `ap.simulate` with a `grid`.
+        x: The factor along the axis, by default the one with the most levels.
+        parameter: The one to show, by default the first that has a rejection rate.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> draw = lambda key, mu: mu + jax.random.normal(key, (10,))
+        >>> ax = ap.plot.power_curve(ap.simulate(draw, {"t": ap.t_test}, grid={"mu": [0.0, 1.0]}, reps=100))
+    """
     tests = any("pvalue" in shape.fields for shape in study.results[0].scheme.shapes.values())
     ax = across_grid(study, "rejection" if tests else "power", x, parameter, ax=ax)
     ax.set_ylim(0, 1.02)

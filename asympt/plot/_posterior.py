@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from .._fitting.estimate import WaldEstimate
+from ..bayes._result import Posterior
 from . import _style as style
 from ._parts import normal_density, position
 
@@ -13,11 +15,29 @@ if TYPE_CHECKING:
 
 
 def posterior(
-    found: Any, parameter: str | None = None, *, sandwich: bool = False, level: float = 0.95, ax: "Axes | None" = None
+    found: Posterior,
+    parameter: str | None = None,
+    *,
+    sandwich: bool = False,
+    level: float = 0.95,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """One parameter's marginal posterior, with its credible interval shaded, beside the normal limit.
 
-    `found` comes from `ap.bayes.posterior`. `sandwich` adds the normal law with the robust variance.
+    Args:
+        found: A result of `ap.bayes.posterior`.
+        parameter: The one to show. It may be left out if only one is free.
+        sandwich: Whether to add the normal law with the robust variance.
+        level: The level of the credible interval.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import asympt as ap
+        >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
+        >>> ax = ap.plot.posterior(ap.bayes.posterior(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2))
     """
     if np.ndim(found.ok) or not found.ok:
         raise ValueError("The plot needs one posterior that is `ok`.")
@@ -39,7 +59,7 @@ def posterior(
     ax.fill_between(
         inside, np.interp(inside, x, y), color=style.colour(0), label=f"{100 * level:g}% credible", **style.BAND
     )
-    normals = [("normal limit", found.normal_limit(), style.REFERENCE)]
+    normals: list[tuple[str, WaldEstimate, dict[str, Any]]] = [("normal limit", found.normal_limit(), style.REFERENCE)]
     normals += [("sandwich", found.sandwich(), {"color": style.colour(1)})] if sandwich else []
     for label, normal, look in normals:
         if normal.se_ok:

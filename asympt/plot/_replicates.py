@@ -79,8 +79,22 @@ def sampling_distribution(
 ) -> "Axes":
     """Histograms of the estimates, against the law that theory predicts.
 
-    `limit` is the standard deviation of a normal law around the truth, a density function, or a frozen SciPy law.
-    By default, an estimator with errors is set against the normal with its median standard error.
+    Args:
+        study: A result of `ap.simulate` with one cell, or one `cell` of a study.
+        estimator: The one to show. By default, every estimator that has the parameter.
+        parameter: The one to show. By default, the first parameter of the first estimator.
+        limit: The standard deviation of a normal law around the truth, a density function, or a frozen SciPy law. By
+            default, an estimator with errors is set against the normal with its median standard error.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> draw = lambda key: jax.random.normal(key, (10,))
+        >>> study = ap.simulate(draw, {"mean": lambda y: y.mean()}, truth=0.0, reps=100)
+        >>> ax = ap.plot.sampling_distribution(study, limit=10**-0.5)
     """
     chosen, ax = _series(study, estimator, parameter), style.axes(ax)
     samples = [_finite(series.estimates) for series in chosen]
@@ -124,8 +138,23 @@ def qq(
 ) -> "Axes":
     """Quantiles of the standardised errors against the normal's, or of a test's p-values against the uniform's.
 
-    With `limit`, a frozen SciPy law, the estimates or statistics themselves are set against that. The band holds
-    each quantile with probability 0.95 if the law is right.
+    The band holds each quantile with probability 0.95 if the law is right.
+
+    Args:
+        study: A result of `ap.simulate` with one cell, or one `cell` of a study.
+        estimator: The one to show. By default, every estimator that has the parameter.
+        parameter: The one to show. By default, the first parameter of the first estimator.
+        limit: A frozen SciPy law, against which the estimates or statistics themselves are then set.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> draw = lambda key: jax.random.normal(key, (10,))
+        >>> study = ap.simulate(draw, {"mean": lambda y: y.mean()}, truth=0.0, reps=100)
+        >>> ax = ap.plot.qq(study)
     """
     from scipy import stats
 
@@ -162,6 +191,21 @@ def coverage_zip(
 
     Wald intervals that miss gather at the top, and begin at the nominal level if coverage is right. Misses on
     one side point to bias, and on both to errors that are too small.
+
+    Args:
+        study: A result of `ap.simulate` with one cell, or one `cell` of a study.
+        estimator: The one to show, by default the first that has intervals and a `truth`.
+        parameter: The one to show. By default, the first parameter of the first estimator.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> draw = lambda key: jax.random.normal(key, (10,))
+        >>> mean = lambda y: ap.Estimate(y.mean(), cov=[[0.1]])
+        >>> ax = ap.plot.coverage_zip(ap.simulate(draw, {"mean": mean}, truth=0.0, reps=100))
     """
     chosen = [s for s in _series(study, estimator, parameter) if np.isfinite(s.se).any() and not np.isnan(s.truth)]
     if not chosen:

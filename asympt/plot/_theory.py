@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._inputs.layout import not_found
 from ..decision import RiskFunction
@@ -43,7 +44,20 @@ def risk_functions(
 ) -> "Axes":
     """Results of `decision.risk`, with bands of 1.96 errors.
 
-    `parameter` is the one to plot against, if several vary. `bound` draws a level, such as the minimax risk.
+    Args:
+        risks: One result, or a dict of them by name.
+        parameter: The one to plot against, if several vary.
+        bound: A level to draw, such as the minimax risk.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ax = ap.plot.risk_functions(ap.decision.risk(normal, lambda y: y[0] / 2, [-1.0, 0.0, 1.0]))
     """
     pairs = _labelled(risks, RiskFunction, "decision.risk")
     columns = [position(parameter, r.names, np.flatnonzero(np.ptp(r.points, axis=0))) for _, r in pairs]
@@ -56,7 +70,21 @@ def risk_functions(
 
 
 def local_risk(risks: LocalRisk | Mapping[str, LocalRisk], *, ax: "Axes | None" = None) -> "Axes":
-    """Risk curves in h, from `theory.local_risk` or `theory.limit_risk`, with bands of 1.96 errors and the bound."""
+    """Risk curves in h, from `theory.local_risk` or `theory.limit_risk`, with bands of 1.96 errors and the bound.
+
+    Args:
+        risks: One result, or a dict of them by name.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ax = ap.plot.local_risk(ap.theory.limit_risk(lambda mean: mean / 2, normal, 0.0, [0.0, 2.0], n=100))
+    """
     pairs = _labelled(risks, LocalRisk, "theory.local_risk")
     ax = style.axes(ax)
     for index, (label, found) in enumerate(pairs):
@@ -70,7 +98,21 @@ def local_risk(risks: LocalRisk | Mapping[str, LocalRisk], *, ax: "Axes | None" 
 
 
 def power_gap(gaps: PowerGap | Mapping[str, PowerGap], *, ax: "Axes | None" = None) -> "Axes":
-    """The power in h of results of `theory.power_gap`, under the envelope of the first."""
+    """The power in h of results of `theory.power_gap`, under the envelope of the first.
+
+    Args:
+        gaps: One result, or a dict of them by name.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ax = ap.plot.power_gap(ap.theory.power_gap(lambda y: y, normal, 0.0, [1.0, 2.0]))
+    """
     pairs = _labelled(gaps, PowerGap, "theory.power_gap")
     ax = style.axes(ax)
     for index, (label, found) in enumerate(pairs):
@@ -83,15 +125,32 @@ def power_gap(gaps: PowerGap | Mapping[str, PowerGap], *, ax: "Axes | None" = No
 
 def influence(
     limits: Limit | Mapping[str, Limit],
-    x: Any,
+    x: ArrayLike,
     parameter: str | None = None,
     *,
     column: str | None = None,
     others: Mapping[str, Any] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The influence on `parameter`, by default the first, of an observation at each of `x`, for results of
-    `theory.limit`. If a row has several columns, `x` gives the values of `column`, and `others` those of the rest."""
+    """The influence of an observation at each of `x`.
+
+    Args:
+        limits: A result of `theory.limit`, or a dict of them by name.
+        x: A vector of values of the observation.
+        parameter: The one that is influenced, by default the first.
+        column: If a row has several columns, the one that takes `x`.
+        others: The values of the other columns.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ax = ap.plot.influence(ap.theory.convolution_bound(normal, 0.0), [-2.0, 0.0, 2.0])
+    """
     pairs, x = _labelled(limits, Limit, "theory.limit"), np.asarray(x, float)
     if x.ndim != 1:
         raise ValueError(f"`x` must be a vector of values of one observation, not of shape {x.shape}.")
@@ -113,7 +172,20 @@ def beside_simulation(
 ) -> "Axes":
     """A result of `theory.beside_simulation`: lines are predictions, and points simulations ± 1.96 Monte Carlo errors.
 
-    `measure` is "bias", "variance", "coverage" or "power". Bias and variance are shown times n.
+    Args:
+        comparison: The result to draw.
+        measure: "bias", "variance", "coverage" or "power". Bias and variance are shown times n.
+        parameter: The one to show, by default the first.
+        ax: The axes to draw on, by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ax = ap.plot.beside_simulation(ap.theory.beside_simulation(normal, 0.0, {"mle": normal}, [10], reps=100))
     """
     table = comparison.table
     parameter = parameter or table["parameter"].iloc[0]

@@ -13,8 +13,10 @@ from .._derivatives.mistakes import must_trace
 from .._fitting.estimate import Estimate
 from .._fitting.method import Newton
 from .._fitting.result import Fit
+from .._inputs.aliases import Params
 from .._inputs.arguments import number_between
 from .._inputs.layout import ravel
+from .._laws.aliases import Covariates
 from .._laws.base import Law, Request
 from .._laws.density import require_unit_mass
 from .._laws.model import Model
@@ -88,11 +90,30 @@ def _first_order(model: Model, theta: Any, target: Target, covariates: Any) -> t
     return bias, closure
 
 
-def mle_bias(model: Model, theta: Any, target: Target = None, *, n: float = 1, covariates: Any = None) -> Any:
+def mle_bias(
+    model: Model, theta: Params, target: Target = None, *, n: float = 1, covariates: Covariates = None
+) -> Params:
     """The bias of the MLE of θ or of `target`(θ) from `n` rows, up to terms in 1/n², in the same shape.
 
-    For θ itself it is I⁻¹·(E[∂s·I⁻¹s] + ½·E[∂²s]:I⁻¹)/n, with the score s and the information I. `covariates` are
-    as in `Model.at`. Cox and Snell (1968), *A general definition of residuals*.
+    For θ itself it is I⁻¹·(E[∂s·I⁻¹s] + ½·E[∂²s]:I⁻¹)/n, with the score s and the information I. Cox and Snell (1968),
+    *A general definition of residuals*.
+
+    Args:
+        model: A smooth model with a `support`.
+        theta: The true parameters.
+        target: The function of θ that is estimated. The default is θ itself.
+        n: The sample size.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        The bias, shaped like θ or like the value of `target`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(float(ap.theory.mle_bias(normal, 1.0, lambda mu: mu**2, n=10)), 6)
+        0.1
     """
     n = number_between(n, "n", 0, np.inf)
     bias, closure = _first_order(model, theta, target, covariates)
@@ -100,7 +121,23 @@ def mle_bias(model: Model, theta: Any, target: Target = None, *, n: float = 1, c
 
 
 def bias_corrected(fit: Fit, target: Target = None) -> Estimate:
-    """The MLE or its `target`, less the estimated bias of order 1/n, with the fit's covariance. It runs in a study."""
+    """The MLE or its `target`, less the estimated bias of order 1/n, with the fit's covariance. It runs in a study.
+
+    Args:
+        fit: The result of `ap.fit` on a `Model`, without `weights` or `fixed`.
+        target: The function of θ that is estimated. The default is θ itself.
+
+    Returns:
+        An `Estimate`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> fit = ap.fit(normal, [1.0, 2.0, 3.0, 6.0], 0.0)
+        >>> round(float(ap.theory.bias_corrected(fit, lambda mu: mu**2).params), 6)  # 3² − 1/4
+        8.75
+    """
     inputs = fit.inputs
     if not isinstance(inputs.problem, Model) or not isinstance(fit.method, Newton):
         raise ValueError("The correction is for the result of `ap.fit` on an ap.Model.")

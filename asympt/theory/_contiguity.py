@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from .._inputs.aliases import Params, Shift
 from .._inputs.arguments import number_between
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._reporting.report import Report
 from ._divergences import Half, half_under
@@ -18,11 +19,15 @@ from ._summaries import EVIDENCE, Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contiguity(Summarised):
-    """For each sample size in `n`, of the null Pₙ and the alternative Qₙ: the `affinity` ∫√(dPₙdQₙ), the mean
-    `mean_ratio` of dQₙ/dPₙ under Pₙ, and the mean `mean_inverse_ratio` of dPₙ/dQₙ under Qₙ.
+    """Whether the null Pₙ and the alternative Qₙ are contiguous. `mutual` says whether they are so both ways.
 
-    `contiguous` says whether Qₙ ◁ Pₙ, so that what is negligible under the null is so under the alternative, and
-    `reverse` whether Pₙ ◁ Qₙ.
+    Attributes:
+        n: The sample sizes.
+        affinity: ∫√(dPₙdQₙ) at each size.
+        mean_ratio: The mean of dQₙ/dPₙ under Pₙ at each size.
+        mean_inverse_ratio: The mean of dPₙ/dQₙ under Qₙ at each size.
+        contiguous: Whether Qₙ ◁ Pₙ, so that what is negligible under the null is so under the alternative.
+        reverse: Whether Pₙ ◁ Qₙ.
     """
 
     n: np.ndarray
@@ -44,18 +49,36 @@ class Contiguity(Summarised):
 
 def contiguity(
     model: Model,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     *,
     rate: float = 0.5,
     n: Sequence[int] = (10**4, 10**6, 10**8),
-    covariates: Any = None,
+    covariates: Covariates = None,
 ) -> Contiguity:
     """Whether samples under θ₀ + h/n^`rate` and under θ₀ are contiguous, by integration over one row.
 
     By Le Cam's first lemma Qₙ ◁ Pₙ if and only if the limit of dQₙ/dPₙ under Pₙ has mean 1. For independent rows
     that is so when nH² stays bounded and Qₙ loses no mass to rows whose ratio is huge, which is checked at the two
     largest `n`. Oosterhoff and van Zwet (1979), *A note on contiguity and Hellinger distance*.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: One shift, shaped like θ₀ or as a dict of some names.
+        rate: The power of n at which the shift shrinks.
+        n: At least two sample sizes.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        A `Contiguity`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.contiguity(normal, 0.0, 1.0).mutual
+        True
     """
     law, sizes = own_law(model, theta0, covariates)[0], np.array(sample_sizes(n, "n", 2), float)
     step, rate = one_shift(law.program.layout, h), number_between(rate, "rate", 0, np.inf)

@@ -10,9 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
+from .._inputs.aliases import Params
 from .._inputs.arguments import whole_number
 from .._inputs.layout import Layout, ravel
+from .._laws.aliases import LawLike
 from .._laws.base import Law
 from .._montecarlo.simulate import simulate
 from .._reporting.report import Report
@@ -51,10 +54,16 @@ def _terms_on(problem: Problem, layout: Layout, law: Law, thetas: np.ndarray) ->
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Curve(Summarised):
-    """The population criterion's `values` on `grid`, and its local maxima `modes` with their `heights`, best first.
+    """The population criterion along one parameter. For equations the criterion is −½‖Eψ‖².
 
-    If the criterion has no mean, `relative` is true and the values are those of its difference from the grid's
-    middle point. For equations the criterion is −½‖Eψ‖². A value whose integral diverges is NaN.
+    Attributes:
+        name: The parameter that varies.
+        grid: Its values.
+        values: The criterion on the grid; NaN where its integral diverges.
+        modes: The local maxima, best first.
+        heights: The criterion at the modes.
+        relative: Whether the criterion has no mean, so that the values are those of its difference from the grid's
+            middle point.
     """
 
     name: str
@@ -74,10 +83,27 @@ class Curve(Summarised):
         return Report(["Modes of the population criterion"], ["", self.name, "criterion"], rows, [EVIDENCE])
 
 
-def criterion_curve(problem: Problem, law: Any, grid: Any, *, at: Any = None, parameter: str | None = None) -> Curve:
+def criterion_curve(
+    problem: Problem, law: LawLike, grid: ArrayLike, *, at: Params = None, parameter: str | None = None
+) -> Curve:
     """M(θ) = E m(θ, row) along `grid`, with the modes that lie inside it.
 
-    With several parameters, `parameter` names the one that varies and `at` holds the others.
+    Args:
+        problem: A `Model`, `Criterion`, `LeastSquares`, `Equations` or `Moments`.
+        law: `model.at(theta)`, a mixture of laws, or a data set whose rows are equally likely.
+        grid: At least three increasing values of one parameter.
+        at: With several parameters, the values at which the others are held.
+        parameter: With several parameters, the name of the one that varies.
+
+    Returns:
+        A `Curve`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.criterion_curve(normal, normal.at(1.0), [0.0, 1.5, 3.0]).modes.round(4).tolist()
+        [1.0]
     """
     from scipy.optimize import minimize_scalar
 
@@ -108,8 +134,24 @@ def criterion_curve(problem: Problem, law: Any, grid: Any, *, at: Any = None, pa
     return Curve(layout.names[position], grid, values, modes, heights, relative)
 
 
-def rival_limits(problem: Problem, law: Any, inits: Sequence[Any]) -> list[Limit]:
-    """The distinct limits that are reached from `inits`, for a maximand the highest first."""
+def rival_limits(problem: Problem, law: LawLike, inits: Sequence[Any]) -> list[Limit]:
+    """The distinct limits that are reached from `inits`, for a maximand the highest first.
+
+    Args:
+        problem: A `Model`, `Criterion`, `LeastSquares`, `Equations` or `Moments`.
+        law: `model.at(theta)`, a mixture of laws, or a data set whose rows are equally likely.
+        inits: The starts, each as for `limit`.
+
+    Returns:
+        A `Limit` for each solution. Starts that fail are left out.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> [round(float(one.params), 6) for one in ap.theory.rival_limits(normal, normal.at(1.0), [0.0, 2.0])]
+        [1.0]
+    """
     law, found = given_law(law), list[Limit]()
     for init in inits:
         with warnings.catch_warnings():
@@ -126,10 +168,15 @@ def rival_limits(problem: Problem, law: Any, inits: Sequence[Any]) -> list[Limit
 
 @dataclass(frozen=True, eq=False, repr=False)
 class UniformConvergence(Summarised):
-    """For each of `sizes`, the mean `distance` sup|Mₙ − M| over the grid, with its Monte Carlo `error`.
+    """How fast the sample criterion Mₙ approaches its mean M. `converges` says whether it clearly does.
 
-    The distance falls as n to the power −`rate`. `integrable` says whether M exists on the whole grid; if it does
-    not, nothing is simulated.
+    Attributes:
+        sizes: The sample sizes.
+        distance: The mean of sup|Mₙ − M| over the grid, at each size.
+        error: The Monte Carlo errors of the distances.
+        rate: The distance falls as n to the power −`rate`.
+        rate_error: The Monte Carlo error of the rate.
+        integrable: Whether M exists on the whole grid. If it does not, nothing is simulated.
     """
 
     sizes: np.ndarray
@@ -152,10 +199,10 @@ class UniformConvergence(Summarised):
 
 def uniform_convergence(
     problem: Problem,
-    law: Any,
-    grid: Any,
+    law: LawLike,
+    grid: ArrayLike,
     *,
-    at: Any = None,
+    at: Params = None,
     parameter: str | None = None,
     sizes: Sequence[int] = (100, 400, 1600),
     reps: int = 200,
@@ -163,8 +210,29 @@ def uniform_convergence(
 ) -> UniformConvergence:
     """Simulates sup|Mₙ(θ) − M(θ)| over `grid`, whose vanishing makes a well-separated maximum consistent.
 
-    A maximand is measured from the grid's middle point, since a constant in θ cannot move its maximum. The grid is
-    given as to `criterion_curve`. van der Vaart (1998), *Asymptotic statistics*, theorem 5.7.
+    A maximand is measured from the grid's middle point, since a constant in θ cannot move its maximum. van der Vaart
+    (1998), *Asymptotic statistics*, theorem 5.7.
+
+    Args:
+        problem: A `Model`, `Criterion`, `LeastSquares`, `Equations` or `Moments`.
+        law: `model.at(theta)`, or a mixture of laws.
+        grid: At least three increasing values of one parameter.
+        at: With several parameters, the values at which the others are held.
+        parameter: With several parameters, the name of the one that varies.
+        sizes: At least two sample sizes.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        A `UniformConvergence`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> found = ap.theory.uniform_convergence(normal, normal.at(0.0), [-1.0, 0.0, 1.0], sizes=[10, 160])
+        >>> round(found.rate, 1)
+        0.5
     """
     law, (_, thetas, _, layout) = given_law(law), _path(grid, at, parameter)
     sizes, reps = sample_sizes(sizes, "sizes", 2), whole_number(reps, "reps", 2)

@@ -119,7 +119,22 @@ def _reported(value: float, error: float) -> Number:
 
 
 def hellinger(p: Law, q: Law) -> Number:
-    """The Hellinger distance H between two laws, from 0 to 1: H² = ½∫(√p − √q)². For n rows, 1 − H² is raised to n."""
+    """The Hellinger distance H between two laws, from 0 to 1: H² = ½∫(√p − √q)². For n rows, 1 − H² is raised to n.
+
+    Args:
+        p: A law with a density, such as `model.at(theta)` or a mixture of those.
+        q: Another such law. Regressions must share their covariates.
+
+    Returns:
+        The distance, as a float with an attribute `error`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.hellinger(normal.at(0.0), normal.at(2.0)) ** 2, 4)  # 1 − exp(−1/2)
+        0.3935
+    """
     _require_comparable(p, q)
     (a, a_error), (b, b_error) = half_under(p, q), half_under(q, p)
     square, error = np.minimum(a.hellinger + b.hellinger, 1.0), a_error.hellinger + b_error.hellinger
@@ -127,15 +142,46 @@ def hellinger(p: Law, q: Law) -> Number:
 
 
 def total_variation(p: Law, q: Law) -> Number:
-    """The total variation distance between two laws, from 0 to 1: sup |P(A) − Q(A)| = ½∫|p − q|."""
+    """The total variation distance between two laws, from 0 to 1: sup |P(A) − Q(A)| = ½∫|p − q|.
+
+    Args:
+        p: A law with a density, such as `model.at(theta)` or a mixture of those.
+        q: Another such law. Regressions must share their covariates.
+
+    Returns:
+        The distance, as a float with an attribute `error`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.total_variation(normal.at(0.0), normal.at(2.0)), 4)  # 2Φ(1) − 1
+        0.6827
+    """
     _require_comparable(p, q)
     half, error = half_under(p, q)
     return _reported(np.minimum(half.variation, 1.0), error.variation)
 
 
 def kl_divergence(p: Law, q: Law) -> Number:
-    """The Kullback–Leibler divergence ∫p·log(p/q). It is infinite if p has mass where q has none, and also, with a
-    warning, if the integral does not converge."""
+    """The Kullback–Leibler divergence ∫p·log(p/q).
+
+    It is infinite if p has mass where q has none, and also, with a warning, if the integral does not converge.
+
+    Args:
+        p: A law with a density, such as `model.at(theta)` or a mixture of those.
+        q: Another such law. Regressions must share their covariates.
+
+    Returns:
+        The divergence, as a float with an attribute `error`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.kl_divergence(normal.at(0.0), normal.at(2.0)), 6)
+        2.0
+    """
     _require_comparable(p, q)
     (a, a_error), (b, b_error) = half_under(p, q), half_under(q, p)
     if a.outside > 1e-15 or np.isnan(a.outside):

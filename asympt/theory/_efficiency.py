@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.aliases import Params
 from .._inputs.arguments import number_between
+from .._laws.aliases import Covariates
 from .._laws.model import Model, require_model
 from .._laws.model_law import ModelLaw
 from .._risk.grids import Target
@@ -31,12 +33,28 @@ def own_law(model: Model, theta: Any, covariates: Any) -> tuple[ModelLaw, Terms]
     return law, Terms(law.program, law.captured)
 
 
-def convolution_bound(model: Model, theta: Any, target: Target = None, *, covariates: Any = None) -> Limit:
+def convolution_bound(model: Model, theta: Params, target: Target = None, *, covariates: Covariates = None) -> Limit:
     """The best limit law of a regular estimator of `target`(θ): N(0, G·I⁻¹·Gᵀ), for its Jacobian G and information I.
 
-    Every other regular estimator's limit is this one plus independent noise. `influence` of the result is the
-    efficient influence function G·I⁻¹·score, and its `meat` is I. `covariates` are as in `Model.at`. Hájek (1970),
-    *A characterization of limiting distributions of regular estimates*.
+    Every other regular estimator's limit is this one plus independent noise. `influence` of the result is the efficient
+    influence function G·I⁻¹·score, and its `meat` is I. Hájek (1970), *A characterization of limiting distributions of
+    regular estimates*.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta: The true parameters.
+        target: The function of θ that is estimated. The default is θ itself.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        The `Limit` of an efficient estimator.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.convolution_bound(normal, 3.0, lambda mu: mu**2).cov.round(6).tolist()
+        [[36.0]]
     """
     law, terms = own_law(model, theta, covariates)
     found, chart = law.expect(_ScoreMoments(terms, law.theta)), law.program.chart
@@ -56,11 +74,28 @@ def convolution_bound(model: Model, theta: Any, target: Target = None, *, covari
 
 
 def cramer_rao_bound(
-    model: Model, theta: Any, target: Target = None, *, n: float = 1, covariates: Any = None
+    model: Model, theta: Params, target: Target = None, *, n: float = 1, covariates: Covariates = None
 ) -> np.ndarray:
     """G·I⁻¹·Gᵀ/n: the least covariance of an estimator from n rows whose mean is `target`(θ) at every θ.
 
     For a biased estimator, let `target` be its mean. Rao (1945); Cramér (1946).
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta: The true parameters.
+        target: The function of θ that is estimated. The default is θ itself.
+        n: The sample size.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        The covariance matrix, in the order of the flattened target.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.cramer_rao_bound(normal, 0.0, n=25).round(6).tolist()
+        [[0.04]]
     """
     n = number_between(n, "n", 0, np.inf)
     return convolution_bound(model, theta, target, covariates=covariates).cov / n
@@ -77,8 +112,12 @@ def positions_of(result: Limit, names: str | Sequence[str], what: str) -> np.nda
 class EfficientScore:
     """The part of the score for `names` that the other parameters' scores do not explain, and its variance.
 
-    Call it on a row or a data set. `information` is I₁₁ − I₁₂I₂₂⁻¹I₂₁, and `full_information` is I₁₁, which is
-    what there would be if the other parameters were known.
+    Call it on a row or a data set.
+
+    Attributes:
+        names: The parameters of interest.
+        information: I₁₁ − I₁₂I₂₂⁻¹I₂₁.
+        full_information: I₁₁, which is what there would be if the other parameters were known.
     """
 
     names: list[str]
@@ -95,11 +134,26 @@ class EfficientScore:
 
 
 def efficient_score(
-    model: Model, theta: Any, interest: str | Sequence[str], *, covariates: Any = None
+    model: Model, theta: Params, interest: str | Sequence[str], *, covariates: Covariates = None
 ) -> EfficientScore:
     """The efficient score s₁ − I₁₂I₂₂⁻¹s₂ for the parameters named in `interest`, the others being a nuisance.
 
     Bickel, Klaassen, Ritov and Wellner (1993), *Efficient and adaptive estimation for semiparametric models*.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta: The true parameters.
+        interest: The name of a parameter, or several names.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        An `EfficientScore`.
+
+    Example:
+        >>> import asympt as ap
+        >>> score = ap.theory.efficient_score(ap.models.normal(), {"mu": 0.0, "sigma": 2.0}, "mu")
+        >>> score.information.round(6).tolist()
+        [[0.25]]
     """
     best = convolution_bound(model, theta, covariates=covariates)
     chosen, function = positions_of(best, interest, "interest"), best.require_influence()
@@ -114,9 +168,24 @@ def efficient_score(
 def relative_efficiency(a: Limit, b: Limit, parameter: str | Sequence[str] | None = None) -> float:
     """The efficiency of estimator `a` against `b`: b's variance over a's, or how many rows b needs for one of a's.
 
-    For several parameters it is the d-th root of the ratio of determinants. `parameter` names those to compare;
-    a result with just as many parameters is taken whole. Both must tend to the same value, so use `transform`
-    to make them comparable. It is NaN unless both are `se_ok`.
+    For several parameters it is the d-th root of the ratio of determinants. Both must tend to the same value, so use
+    `transform` to make them comparable.
+
+    Args:
+        a: A result of `limit` or `convolution_bound`.
+        b: Another such result.
+        parameter: The names of those to compare. A result with just as many parameters is taken whole.
+
+    Returns:
+        The efficiency; NaN unless both results are `se_ok`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> cubic = ap.theory.limit(ap.Equations(lambda mu, y: (y - mu) ** 3), normal.at(0.0), 0.0)
+        >>> round(ap.theory.relative_efficiency(cubic, ap.theory.convolution_bound(normal, 0.0)), 6)  # 3²/15
+        0.6
     """
     if not isinstance(a, Limit) or not isinstance(b, Limit):
         raise TypeError("`relative_efficiency` compares two results of `limit` or `convolution_bound`.")

@@ -1,6 +1,5 @@
 """How far a one-sided test falls short of the Neyman–Pearson envelope, near the null and far from it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.aliases import Params, Shift
 from .._inputs.arguments import number_between, whole_number
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw, drawn_at
 from .._montecarlo.means import simulated_means
@@ -16,10 +17,10 @@ from .._reporting.report import Report
 from ._geometry import is_inside
 from ._limit_result import Limit
 from ._local import alternatives, moved, sampling_law, shifts
-from ._power import hypothesis, one_sided_power
+from ._power import Null, hypothesis, one_sided_power
 from ._slopes import linear_slopes
 from ._summaries import EVIDENCE, Summarised, shift_labels
-from ._third_lemma import Linear, linearised
+from ._third_lemma import Linear, Statistic, linearised
 
 # Distant alternatives, in standard deviations of one row's estimate, and the sample size that must detect them.
 _FAR, _LARGE = 4.0 ** np.arange(-1, 11), 1e6
@@ -27,10 +28,18 @@ _FAR, _LARGE = 4.0 ** np.arange(-1, 11), 1e6
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PowerGap(Summarised):
-    """A test's `power` at each row of `h`, with its `error`, beside the `envelope`; and its `size`.
+    """A test's power beside the most that any test can have. `gap` is the difference.
 
-    The test is asymptotically most powerful at each h where `amp`; locally uniformly so, `laump`, if that is all of
-    them; and uniformly so, `aump`, if its power also stays near 1 however far θ moves on, the least being `far_power`.
+    Attributes:
+        h: The shifts, as rows.
+        power: The test's power at each shift.
+        error: The errors of the powers.
+        envelope: The power envelope at each shift.
+        size: The test's size.
+        far_power: The least power at distant alternatives.
+        amp: For each shift, whether the test is asymptotically most powerful there.
+        laump: Whether it is so at all of them: locally uniformly most powerful.
+        aump: Whether its power also stays near 1 however far θ moves on: uniformly most powerful.
     """
 
     h: np.ndarray
@@ -81,14 +90,12 @@ def _far_power(found: Linear, best: Limit, unit: np.ndarray, alpha: float) -> fl
     return float(least)
 
 
-def _rejections(
-    test: Callable[[Any], Any], law: ModelLaw, points: Any, alpha: float, n: int, reps: int, seed: int
-) -> Any:
+def _rejections(test: Statistic, law: ModelLaw, points: Any, alpha: float, n: int, reps: int, seed: int) -> Any:
     if not callable(test):
         raise TypeError("With `n`, the test must be a function of a data set.")
 
     def rejects(key: Array, _: Array, theta: Array) -> Array:
-        result = test(drawn_at(law, theta).draw(key, n))
+        result: Any = test(drawn_at(law, theta).draw(key, n))
         value = jnp.ravel(getattr(result, "pvalue", result))
         if value.shape != (1,):
             raise ValueError("With `n`, the test must return a test result, one p-value, or whether it rejects.")
@@ -103,14 +110,14 @@ def _rejections(
 
 
 def power_gap(
-    test: Any,
+    test: Statistic,
     model: Model,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     *,
-    null: Any = None,
+    null: Null = None,
     alpha: float = 0.05,
-    covariates: Any = None,
+    covariates: Covariates = None,
     n: int | None = None,
     reps: int = 10_000,
     seed: int = 0,
@@ -118,10 +125,31 @@ def power_gap(
 ) -> PowerGap:
     """The power of a one-sided test under θ₀ + h/√n, against `power_envelope`, with verdicts on its optimality.
 
-    `test` is a statistic as in `third_lemma`, whose large values reject, and the powers are limits. With `n` it is
-    instead a function of a data set that gives a test result, a p-value, or whether it rejects. The powers are then
-    simulated, and may miss the envelope, as the size may miss `alpha`, by `tolerance` beyond Monte Carlo error.
     Distant alternatives lie along the largest `h`. Lehmann and Romano (2005), *Testing statistical hypotheses*, 13.3.
+
+    Args:
+        test: A statistic as in `third_lemma`, whose large values reject. With `n` it is instead a function of a data
+            set that gives a test result, a p-value, or whether it rejects.
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        null: What is tested, as in `local_power`.
+        alpha: The level of the test.
+        covariates: A regression's covariates, as in `Model.at`.
+        n: The sample size at which to simulate the powers. By default they are limits.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+        tolerance: How far beyond Monte Carlo error simulated powers may miss the envelope, and the size `alpha`.
+
+    Returns:
+        A `PowerGap`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.power_gap(lambda y: y, normal, 0.0, [1.0, 2.0]).aump
+        True
     """
     alpha, tolerance = number_between(alpha, "alpha", 0, 1), number_between(tolerance, "tolerance", 0, 1, closed=True)
     tested = hypothesis(model, theta0, null, covariates, True)

@@ -12,10 +12,12 @@ from jax import Array
 
 from .._compiling.staging import is_eager, staged
 from .._fitting.information import expected_information, objective_at
+from .._inputs.aliases import DataLike, Params, Shift
 from .._inputs.arguments import whole_number
 from .._inputs.chart import make_chart
 from .._inputs.data import as_table
 from .._inputs.layout import ravel
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
 from .._montecarlo.study import Study
@@ -34,7 +36,14 @@ Draw = Callable[[Array, int], Any]
 
 
 class Expansion(NamedTuple):
-    """`log_ratio` = hᵀ·`central` − ½hᵀ·`precision`·h + `remainder`."""
+    """`log_ratio` = hᵀ·`central` − ½hᵀ·`precision`·h + `remainder`.
+
+    Attributes:
+        log_ratio: The log-likelihood ratio of θ₀ + h/√n to θ₀.
+        central: The central sequence, which is the score over √n.
+        precision: The matrix of the quadratic term.
+        remainder: What the expansion leaves.
+    """
 
     log_ratio: Any
     central: Any
@@ -68,11 +77,28 @@ def _expansion(log_ratio: Any, central: Any, precision: Any, step: np.ndarray) -
     return Expansion(log_ratio, central, precision, log_ratio - central @ step + step @ precision @ step / 2)
 
 
-def lan_expansion(model: Problem, theta0: Any, h: Any, data: Any) -> Expansion:
+def lan_expansion(model: Problem, theta0: Params, h: Shift, data: DataLike) -> Expansion:
     """The log-likelihood ratio of θ₀ + h/√n to θ₀ on one data set, and its quadratic expansion.
 
     The central sequence is the score over √n. The precision is the expected information of an `ap.Model`, and for an
     `ap.Joint` the sum of its terms' squared scores over n. Le Cam (1960), *Locally asymptotically normal families*.
+
+    Args:
+        model: An `ap.Model` or an `ap.Joint`.
+        theta0: The parameters θ₀.
+        h: One shift, shaped like θ₀ or as a dict of some names.
+        data: The sample.
+
+    Returns:
+        An `Expansion`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> found = ap.theory.lan_expansion(normal, 0.0, 1.0, [1.0, 2.0, 3.0, 6.0])
+        >>> print(f"{found.log_ratio:.2f} {found.central[0]:.2f} {abs(found.remainder):.2f}")
+        5.50 6.00 0.00
     """
     _require_likelihood(model)
     if not is_eager():
@@ -89,8 +115,15 @@ def lan_expansion(model: Problem, theta0: Any, h: Any, data: Any) -> Expansion:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LAN(Summarised):
-    """`expansions` has the `Expansion` of every replicate, for each sample size in `n`. `precision` is common to them,
-    and has Monte Carlo errors `precision_error`. In the limit the log-ratio is N(−½`variance`, `variance`)."""
+    """The quadratic expansion of the log-likelihood ratio over many samples.
+
+    Attributes:
+        n: The sample sizes.
+        expansions: For each size, the `Expansion` of every replicate.
+        precision: The precision, which is common to them.
+        precision_error: Its Monte Carlo errors.
+        variance: In the limit the log-ratio is N(−½`variance`, `variance`).
+    """
 
     n: list[int]
     expansions: dict[int, Expansion]
@@ -140,11 +173,11 @@ def study_rows(study: Study, name: str) -> np.ndarray:
 
 def lan(
     model: Problem,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     *,
     n: int | Sequence[int] = (100, 1600),
-    covariates: Any = None,
+    covariates: Covariates = None,
     draw: Draw | None = None,
     reps: int = 2000,
     seed: int = 0,
@@ -153,6 +186,26 @@ def lan(
 
     For an `ap.Model` the precision is an integral. For dependent data give an `ap.Joint` and `draw(key, n)`; the
     precision is then the mean over the largest samples, with a Monte Carlo error and a bias of order 1/n.
+
+    Args:
+        model: An `ap.Model` or an `ap.Joint`.
+        theta0: The parameters θ₀.
+        h: One shift, shaped like θ₀ or as a dict of some names.
+        n: One sample size or several.
+        covariates: A regression's covariates, as in `Model.at`.
+        draw: `draw(key, n)`, which draws a sample under θ₀. By default the model draws it.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        A `LAN`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.lan(normal, 0.0, 2.0, n=10, reps=100).variance, 6)
+        4.0
     """
     source, sizes, reps = (
         sample_source(model, theta0, covariates, draw),

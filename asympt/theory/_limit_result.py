@@ -15,6 +15,7 @@ from .._compiling.closure import Closure
 from .._compiling.staging import staged
 from .._derivatives.parameter_function import as_transform
 from .._functions.tails import critical_value
+from .._inputs.aliases import DataLike
 from .._inputs.data import as_table
 from .._inputs.domains import Counts, Finite
 from .._inputs.layout import Layout, not_found, ravel
@@ -88,9 +89,20 @@ def _references(law: Law) -> set[tuple[Any, bool | None]]:
 class Limit(Summarised):
     """θ̂ → `params`, and √n(θ̂ − `params`) → N(0, `cov`). Matrices are flat, and labelled by `names`.
 
-    `bread` is −∂Eψ/∂θ and `meat` is Eψψᵀ, for the problem's own parameters. `ok` says whether the limit
-    exists, `se_ok` whether the normal law holds, and `status` and `message` why not; what does not hold is
-    NaN. `error` and `cov_error` are the Monte Carlo errors of `flat` and of the variances, 0 after quadrature.
+    What does not hold is NaN.
+
+    Attributes:
+        params: The limit, shaped like the parameters.
+        flat: The limit as a vector.
+        cov: The covariance of the normal law.
+        bread: −∂Eψ/∂θ, for the problem's own parameters.
+        meat: Eψψᵀ, for the problem's own parameters.
+        ok: Whether the limit exists.
+        se_ok: Whether the normal law holds.
+        status: Why not, as a `Status`.
+        message: Why not, in words.
+        error: The Monte Carlo errors of `flat`; 0 after quadrature.
+        cov_error: The Monte Carlo errors of the variances; 0 after quadrature.
     """
 
     layout: Layout
@@ -137,12 +149,26 @@ class Limit(Summarised):
             raise ValueError("This needs independent rows, and the problem's terms depend on the whole sample.")
         return self.influence_function
 
-    def influence(self, x: Any) -> np.ndarray:
-        """The influence function A⁻¹ψ(x): (d,) at one row, (n, d) on a data set. Hampel (1974)."""
+    def influence(self, x: DataLike) -> np.ndarray:
+        """The influence function A⁻¹ψ(x). Hampel (1974).
+
+        Args:
+            x: One row, or a data set.
+
+        Returns:
+            An array of shape (d,) at one row, and (n, d) on a data set.
+        """
         return on_rows(self.require_influence(), self.law, x)
 
     def transform(self, g: Callable[[Any], Any]) -> "Limit":
-        """The delta method: the limit of g(θ̂), with covariance G·cov·Gᵀ."""
+        """The delta method: the limit of g(θ̂), with covariance G·cov·Gᵀ.
+
+        Args:
+            g: A JAX function of the parameters.
+
+        Returns:
+            Another `Limit`.
+        """
         closure = as_transform(g, self.layout)
         value, jacobian = _linearised(closure, self.flat)
         (flat, layout), jacobian = ravel(value, "g(theta)"), np.asarray(jacobian)
@@ -198,7 +224,14 @@ class Limit(Summarised):
         return self.jacobian @ naive @ self.jacobian.T
 
     def coverage(self, level: float = 0.95) -> np.ndarray:
-        """How often, for large n, the interval from `model_cov` covers `params`: 2Φ(z·√(naive/true)) − 1, (d,)."""
+        """How often, for large n, the interval from `model_cov` covers `params`: 2Φ(z·√(naive/true)) − 1, (d,).
+
+        Args:
+            level: The interval's nominal level.
+
+        Returns:
+            The coverage for each parameter.
+        """
         with np.errstate(invalid="ignore", divide="ignore"):
             widths = critical_value(level, None) * np.sqrt(np.diag(self.model_cov) / np.diag(self.cov) / 2)
         return np.array([math.erf(width) for width in widths])

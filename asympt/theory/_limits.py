@@ -14,7 +14,9 @@ from .._compiling.staging import is_eager, staged
 from .._fitting.fit import fit
 from .._fitting.result import Fit
 from .._fitting.weights import Frequency
+from .._inputs.aliases import Params
 from .._inputs.layout import ravel
+from .._laws.aliases import LawLike
 from .._laws.base import Law, Mixture
 from .._laws.model_law import ModelLaw
 from .._numerics.linalg import MAX_INFLATION
@@ -255,7 +257,13 @@ def make_limit(problem: Problem, law: Law, terms: Terms, found: Found) -> Limit:
 
 
 def limit(
-    problem: Problem, law: Any, init: Any, *, fixed: Mapping[str, Any] | None = None, n: int = 2000, reps: int = 1000
+    problem: Problem,
+    law: LawLike,
+    init: Params,
+    *,
+    fixed: Mapping[str, Any] | None = None,
+    n: int = 2000,
+    reps: int = 1000,
 ) -> Limit:
     """The large-sample behaviour of `ap.fit(problem, data, init)` when the rows of `data` follow `law`.
 
@@ -263,12 +271,29 @@ def limit(
     derivative of the expectation, so it is right for medians and quantiles. Huber (1967); van der Vaart
     (1998), *Asymptotic statistics*, chapter 5.
 
-    `law` is `model.at(theta)`, a mixture of laws, or a data set whose rows are equally likely. A failure is
-    reported in the result's `ok`, `se_ok` and `message`, and by a `FitWarning`. An `init` that is a function of the
-    data, such as a ready model's `start`, is given one sample of size `n`.
+    A failure is reported in the result's `ok`, `se_ok` and `message`, and by a `FitWarning`.
 
     An `ap.Joint` has no rows to integrate over, so its limit is estimated from `reps` fits to samples of size
     `n`, and `law` may also be a function `(key, n)` that draws such a sample.
+
+    Args:
+        problem: Anything that `ap.fit` takes.
+        law: `model.at(theta)`, a mixture of laws, or a data set whose rows are equally likely.
+        init: The start. A function of the data, such as a ready model's `start`, is given one sample of size `n`.
+        fixed: Values at which to hold named parameters.
+        n: The size of the samples for an `ap.Joint`, and for an `init` that is a function.
+        reps: The number of fits for an `ap.Joint`.
+
+    Returns:
+        A `Limit`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> found = ap.theory.limit(normal, 0.5 * normal.at(0.0) + 0.5 * normal.at(2.0), 0.0)
+        >>> print(f"{found.params:.2f} {found.cov[0, 0]:.2f}")
+        1.00 2.00
     """
     if not is_eager():
         raise TypeError("`limit` cannot run under a JAX transformation. Compute it first, and pass its numbers in.")

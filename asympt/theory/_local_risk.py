@@ -12,8 +12,10 @@ from jax import Array
 
 from .._compiling.closure import Closure, close
 from .._derivatives.mistakes import must_trace
+from .._inputs.aliases import Params, Shift
 from .._inputs.arguments import number_between, whole_number
 from .._inputs.layout import Layout, ravel
+from .._laws.aliases import Covariates
 from .._laws.base import RowFunction
 from .._laws.model import Model
 from .._laws.standard_normal import standard_normal
@@ -32,13 +34,34 @@ ErrorLoss = Callable[[Any], Any] | None
 
 
 def hodges(
-    estimate: Any, n: Any, *, centre: Any = 0.0, shrink: Any = 0.0, scale: Any = 1.0, exponent: float = 0.25
-) -> Any:
-    """Hodges' estimator: `estimate`, but within `scale`·n^−`exponent` of `centre` its distance from there is
-    multiplied by `shrink`. It applies to each element of a pytree.
+    estimate: Params,
+    n: float | Array,
+    *,
+    centre: float | Array = 0.0,
+    shrink: float | Array = 0.0,
+    scale: float | Array = 1.0,
+    exponent: float = 0.25,
+) -> Params:
+    """Hodges' estimator, which shrinks `estimate` towards `centre` if it lies within `scale`·n^−`exponent` of it.
 
     At `centre` its limiting variance is `shrink`² times the estimate's, and elsewhere it is the same. The price is a
     risk nearby that grows without bound. van der Vaart (1998), *Asymptotic statistics*, example 8.1.
+
+    Args:
+        estimate: A pytree, each of whose elements is treated alone.
+        n: The sample size.
+        centre: The point to shrink towards.
+        shrink: What the distance from `centre` is multiplied by.
+        scale: The radius at n = 1.
+        exponent: The power of n at which the radius falls.
+
+    Returns:
+        The new estimate, in the same shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> [float(ap.theory.hodges(mean, 16)) for mean in (0.25, 0.75)]
+        [0.0, 0.75]
     """
     radius = scale * n ** -number_between(exponent, "exponent", 0, np.inf)
     return jax.tree.map(lambda x: jnp.where(jnp.abs(x - centre) < radius, centre + shrink * (x - centre), x), estimate)
@@ -46,8 +69,16 @@ def hodges(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LocalRisk(Summarised):
-    """The `risk` at each row of `h` for samples of size `n`, with its `error`, and the local asymptotic minimax
-    `bound`, below which the worst risk over a wide range of h cannot stay as n grows."""
+    """An estimator's risk near θ₀. `worst` is the largest.
+
+    Attributes:
+        h: The shifts, as rows.
+        n: The sample size.
+        risk: The risk at each shift.
+        error: The errors of the risks.
+        bound: The local asymptotic minimax bound, below which the worst risk over a wide range of h cannot stay as n
+            grows.
+    """
 
     h: np.ndarray
     n: int
@@ -92,12 +123,28 @@ def _scaled_loss(loss: ErrorLoss, target: Target, factor: float) -> Callable[[An
 
 
 def minimax_bound(
-    model: Model, theta0: Any, loss: ErrorLoss = None, *, target: Target = None, covariates: Any = None
+    model: Model, theta0: Params, loss: ErrorLoss = None, *, target: Target = None, covariates: Covariates = None
 ) -> Number:
     """The local asymptotic minimax bound E `loss`(Z), Z ~ N(0, G·I⁻¹·Gᵀ), for estimating `target`(θ) near θ₀.
 
-    `loss` is a bowl-shaped function of √n times the error, a number or a flat vector; by default its squared length.
     Hájek (1972), *Local asymptotic minimax and admissibility in estimation*.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        loss: A bowl-shaped function of √n times the error, a number or a flat vector; by default its squared length.
+        target: The function of θ that is estimated. The default is θ itself.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        The bound, as a float with an attribute `error`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.minimax_bound(normal, 0.0, abs), 4)  # √(2/π)
+        0.7979
     """
     best = convolution_bound(model, theta0, target, covariates=covariates)
     if not best.se_ok:
@@ -110,14 +157,14 @@ def minimax_bound(
 def local_risk(
     estimator: Callable[[Any], Any],
     model: Model,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     loss: ErrorLoss = None,
     *,
     n: int,
     target: Target = None,
     rate: float = 0.5,
-    covariates: Any = None,
+    covariates: Covariates = None,
     reps: int = 10_000,
     seed: int = 0,
 ) -> LocalRisk:
@@ -125,6 +172,29 @@ def local_risk(
 
     It is computed by `ap.decision.risk`: exactly if a discrete model's samples can be listed, and otherwise from
     `reps` samples. Another `rate` puts n^rate in place of √n, and has no bound.
+
+    Args:
+        estimator: A function of a data set that gives the estimate.
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        loss: A function of the scaled error, as in `minimax_bound`.
+        n: The sample size.
+        target: The function of θ that is estimated. The default is θ itself.
+        rate: The power of n at which the shift shrinks.
+        covariates: A regression's covariates, as in `Model.at`.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        A `LocalRisk`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.local_risk(lambda y: y.mean(), normal, 0.0, [0.0, 2.0], n=10).risk.round(1).tolist()
+        [1.0, 1.0]
     """
     law, n = sampling_law(model, theta0, covariates), whole_number(n, "n")
     layout, rate = law.program.layout, number_between(rate, "rate", 0, np.inf)
@@ -148,13 +218,13 @@ class _LossOfNoise(RowFunction):
 def limit_risk(
     rule: Callable[[Any], Any],
     model: Model,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     loss: ErrorLoss = None,
     *,
     n: int,
     target: Target = None,
-    covariates: Any = None,
+    covariates: Covariates = None,
     reps: int = 100_000,
     seed: int = 0,
 ) -> LocalRisk:
@@ -162,6 +232,28 @@ def limit_risk(
 
     So it is exact for a normal mean, and predicts the risk in other models, at a cost that does not grow with n. It
     is an integral for one parameter, and a mean over `reps` draws of θ̂ for more.
+
+    Args:
+        rule: A function of the efficient estimate.
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        loss: A function of the scaled error, as in `minimax_bound`.
+        n: The sample size.
+        target: The function of θ that is estimated. The default is θ itself.
+        covariates: A regression's covariates, as in `Model.at`.
+        reps: The number of draws, if there are several parameters.
+        seed: The seed of the simulation.
+
+    Returns:
+        A `LocalRisk`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.limit_risk(lambda mean: mean / 2, normal, 0.0, [0.0, 2.0], n=100).risk.round(6).tolist()
+        [0.25, 1.25]
     """
     best, n = convolution_bound(model, theta0, covariates=covariates), whole_number(n, "n")
     layout, steps, root = best.layout, shifts(best.layout, h)[0], root_of(best.cov) / math.sqrt(n)

@@ -12,8 +12,10 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from .._compiling.staging import staged
+from .._inputs.aliases import Params
 from .._inputs.arguments import number_between
 from .._inputs.layout import ravel
+from .._laws.aliases import Covariates
 from .._laws.base import Request
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
@@ -105,14 +107,31 @@ def _bounded_score(law: ModelLaw, clipped: _Clipped, theta: Any, row: Any) -> Ar
 
 
 def optimal_b_robust(
-    model: Model, theta: Any, bound: float, *, standardised: bool = False, covariates: Any = None
+    model: Model, theta: Params, bound: float, *, standardised: bool = False, covariates: Covariates = None
 ) -> Equations:
     """The estimator of least total variance among those that are consistent for the model and have ‖IF‖ ≤ `bound`.
 
-    Its equations are ψ = z·min(1, `bound`/‖z‖) with z = A·(score − a), where A and a are solved for at each θ so
-    that Eψ = 0 and Eψ·scoreᵀ = I. The norm is Euclidean, or if `standardised` that of the information, which is
-    free of units and needs `bound` > √d. `theta` is where the bound is checked and the solving starts, and
-    `covariates` are as in `Model.at`. Hampel, Ronchetti, Rousseeuw and Stahel (1986), *Robust statistics*, §4.3.
+    Its equations are ψ = z·min(1, `bound`/‖z‖) with z = A·(score − a), where A and a are solved for at each θ so that
+    Eψ = 0 and Eψ·scoreᵀ = I. Hampel, Ronchetti, Rousseeuw and Stahel (1986), *Robust statistics*, §4.3.
+
+    Args:
+        model: A model with a `support`, and only intervals as constraints.
+        theta: Where the bound is checked and the solving starts.
+        bound: The largest norm of the influence function IF.
+        standardised: Whether the norm is that of the information, which is free of units and needs `bound` > √d.
+            Otherwise it is Euclidean.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        `Equations` for `ap.fit` or `limit`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> huber = ap.theory.optimal_b_robust(normal, 0.0, 1.5)
+        >>> ap.scores(huber, 0.0, [-10.0, 100.0]).round(6).tolist()  # Far rows have just the bound.
+        [[-1.5], [1.5]]
     """
     bound = number_between(bound, "bound", 0, np.inf)
     best = convolution_bound(model, theta, covariates=covariates)

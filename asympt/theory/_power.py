@@ -1,19 +1,23 @@
 """Local power of the classical tests, the Neyman–Pearson envelope, and sample sizes."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .._inputs.aliases import Params, Shift
 from .._inputs.arguments import number_between
 from .._inputs.layout import not_found
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._risk.number import Number
 from ._efficiency import convolution_bound, positions_of
 from ._geometry import require_tangent, whitener_of
 from ._limit_result import Limit
 from ._local import one_shift, shifts
+
+Null: TypeAlias = Mapping[str, Any] | Callable[[Params], Any] | str | Sequence[str] | None
 
 _SIGNS = {"two-sided": 0, "greater": 1, "less": -1}
 
@@ -95,23 +99,39 @@ def _sign(alternative: str) -> int:
 
 def local_power(
     model: Model,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     *,
-    null: Any = None,
+    null: Null = None,
     alpha: float = 0.05,
     alternative: str = "two-sided",
-    covariates: Any = None,
-) -> Any:
+    covariates: Covariates = None,
+) -> Number | np.ndarray:
     """The limiting power of the Wald, score and likelihood-ratio tests, which is the same, under θ₀ + h/√n.
 
     It is P(χ²_k(λ) > c), with λ = (Gh)ᵀ(G·I⁻¹·Gᵀ)⁻¹Gh for the information I and the Jacobian G of the k
     restrictions. So λ = hᵀIh for the default, the simple null θ = θ₀, and otherwise the efficient information
     takes I's place. van der Vaart (1998), *Asymptotic statistics*, chapters 15 and 16.
 
-    `null` is a dict of names and values or a function of θ that is 0, either of which θ₀ must satisfy, or just
-    the names. `h` is shaped like θ₀ or is a dict of some names; a list of those gives an array of powers.
-    `alternative` may be "greater" or "less" for one restriction. `covariates` are as in `Model.at`.
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        null: A dict of names and values or a function of θ that is 0, either of which θ₀ must satisfy; or just the
+            names.
+        alpha: The level of the test.
+        alternative: "two-sided", or for one restriction "greater" or "less".
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        The power, as a float with an attribute `error`; for a list of shifts, an array of powers.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.local_power(normal, 0.0, 2.0), 3)  # Φ(2 − 1.96) + Φ(−2 − 1.96)
+        0.516
     """
     alpha, sign = number_between(alpha, "alpha", 0, 1), _sign(alternative)
     tested = hypothesis(model, theta0, null, covariates, bool(sign))
@@ -124,12 +144,30 @@ def local_power(
 
 
 def power_envelope(
-    model: Model, theta0: Any, h: Any, *, null: Any = None, alpha: float = 0.05, covariates: Any = None
-) -> Any:
-    """The most limiting power that any test of level `alpha` has against θ₀ + h/√n: Φ(√λ − z), with the λ and the
-    arguments of `local_power`. The Neyman–Pearson test of that one alternative attains it.
+    model: Model, theta0: Params, h: Shift, *, null: Null = None, alpha: float = 0.05, covariates: Covariates = None
+) -> Number | np.ndarray:
+    """The most limiting power that any test of level `alpha` has against θ₀ + h/√n.
 
-    Lehmann and Romano (2005), *Testing statistical hypotheses*, section 13.3.
+    It is Φ(√λ − z), with the λ of `local_power`. The Neyman–Pearson test of that one alternative attains it. Lehmann
+    and Romano (2005), *Testing statistical hypotheses*, section 13.3.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        null: What is tested, as in `local_power`.
+        alpha: The level of the test.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        The power, as a float with an attribute `error`; for a list of shifts, an array of powers.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.power_envelope(normal, 0.0, 2.0), 3)  # Φ(2 − 1.645)
+        0.639
     """
     alpha = number_between(alpha, "alpha", 0, 1)
     tested = hypothesis(model, theta0, null, covariates, True)
@@ -141,18 +179,38 @@ def power_envelope(
 
 def sample_size(
     model: Model,
-    theta0: Any,
-    shift: Any,
+    theta0: Params,
+    shift: Shift,
     *,
     power: float = 0.8,
-    null: Any = None,
+    null: Null = None,
     alpha: float = 0.05,
     alternative: str = "two-sided",
-    covariates: Any = None,
+    covariates: Covariates = None,
 ) -> int:
     """The least n at which `local_power` against θ₀ + `shift`, that is with h = √n·`shift`, reaches `power`.
 
     The information is taken at θ₀, so this is for shifts over which it changes little.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        shift: The departure from θ₀, shaped like it or as a dict of some names.
+        power: The power to reach.
+        null: What is tested, as in `local_power`.
+        alpha: The level of the test.
+        alternative: "two-sided", or for one restriction "greater" or "less".
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        The number of rows.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.sample_size(normal, 0.0, 0.5)  # ((1.96 + 0.84)/0.5)², rounded up
+        32
     """
     from scipy.optimize import brentq
 

@@ -13,7 +13,9 @@ import numpy as np
 from .._fitting.estimate import Estimate
 from .._fitting.fit import fit
 from .._functions.tails import critical_value
+from .._inputs.aliases import Params
 from .._inputs.layout import ravel
+from .._laws.aliases import Covariates
 from .._laws.base import Law
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
@@ -36,10 +38,13 @@ _MEASURES = ("bias", "variance", "coverage", "power")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Summarised):
-    """`table` has a row for each sample size, estimator, parameter and measure, with the columns `predicted`,
-    `simulated`, `mcse`, their gap `z` in Monte Carlo errors, and the count of `failed` replicates.
+    """Asymptotic predictions beside a simulation.
 
-    `limits` holds each estimator's `Limit`, and `study` the simulation, whose estimates have the null subtracted.
+    Attributes:
+        table: A row for each sample size, estimator, parameter and measure, with the columns `predicted`, `simulated`,
+            `mcse`, their gap `z` in Monte Carlo errors, and the count of `failed` replicates.
+        limits: Each estimator's `Limit`.
+        study: The simulation, whose estimates have the null subtracted.
     """
 
     table: "pd.DataFrame"
@@ -74,11 +79,11 @@ def _predictions(found: Limit, bias: np.ndarray, null: np.ndarray, n: int, level
 
 def beside_simulation(
     model: Model | Law,
-    theta: Any,
+    theta: Params,
     estimators: Mapping[str, Any],
     sizes: Sequence[int],
     *,
-    covariates: Any = None,
+    covariates: Covariates = None,
     null: Mapping[str, Any] | None = None,
     reps: int = 2000,
     level: float = 0.95,
@@ -86,10 +91,30 @@ def beside_simulation(
 ) -> Comparison:
     """Predicted against simulated bias, variance, coverage and power, for data from `model` at `theta`.
 
-    `model` may be any law instead, and `theta` is then only the start of the fits. Each estimator is a problem, or
-    a pair of a problem and its start, fitted with its default covariance. Bias and coverage refer to the
-    estimator's own limit. The predicted bias is 0, but for the MLE of a smooth `model`, where it is `mle_bias`.
-    Power is that of the Wald test of each parameter against its value in `null`, by default 0.
+    Bias and coverage refer to the estimator's own limit. The predicted bias is 0, but for the MLE of a smooth `model`,
+    where it is `mle_bias`. Power is that of the Wald test of each parameter against its value in `null`.
+
+    Args:
+        model: A model, or any law.
+        theta: The true parameters; with a law, only the start of the fits.
+        estimators: By name, a problem or a pair of a problem and its start. Each is fitted with its default covariance.
+        sizes: The sample sizes.
+        covariates: A regression's covariates, as in `Model.at`.
+        null: The tested values by name, by default 0.
+        reps: The number of simulated samples.
+        level: The level of the intervals.
+        seed: The seed of the simulation.
+
+    Returns:
+        A `Comparison`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> table = ap.theory.beside_simulation(normal, 0.0, {"mle": normal}, [10], reps=100).table
+        >>> round(float(table.set_index("measure").predicted["variance"]), 6)
+        0.1
     """
     import pandas as pd
 

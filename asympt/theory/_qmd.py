@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.aliases import Params, Shift
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
 from .._numerics.linalg import irregular
@@ -40,9 +42,15 @@ class _Remainder(AgainstOther):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QMD(Summarised):
-    """The `remainders` at θ + t·`direction` for t in `steps`, in the direction where they fall most slowly.
+    """The remainder of differentiability in quadratic mean, in the direction where it falls most slowly.
 
-    They fall as t^`rate`, and the model `holds` as differentiable in quadratic mean if that is faster than t².
+    Attributes:
+        direction: That direction.
+        steps: The values of t.
+        remainders: The remainder at θ + t·`direction` for each t.
+        rate: The remainders fall as t^`rate`.
+        holds: Whether that is faster than t², so that the model is differentiable in quadratic mean.
+        message: The verdict in words.
     """
 
     direction: np.ndarray
@@ -81,12 +89,29 @@ def _along(law: ModelLaw, terms: Terms, direction: np.ndarray) -> QMD | None:
     return QMD(direction, steps, found, rate, holds, message)
 
 
-def qmd(model: Model, theta: Any, h: Any = None, *, covariates: Any = None) -> QMD:
+def qmd(model: Model, theta: Params, h: Shift = None, *, covariates: Covariates = None) -> QMD:
     """Whether the model is differentiable in quadratic mean at θ: ∫(√p(θ + t·h) − √p(θ) − ½t·hᵀscore·√p(θ))² = o(t²).
 
     The remainder is of order t⁴ for a smooth density, t³ for Laplace's and t for Uniform(0, θ). It is integrated for
     shrinking t of either sign, along `h`, or by default along each parameter and one mixture of them. van der Vaart
     (1998), *Asymptotic statistics*, section 7.2.
+
+    Args:
+        model: A model with a `support` or a `sample`.
+        theta: The parameters at which to check.
+        h: The direction, shaped like θ or as a dict of some names.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        A `QMD`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> found = ap.theory.qmd(normal, 0.0)
+        >>> found.holds, round(found.rate)
+        (True, 4)
     """
     law, terms = own_law(model, theta, covariates)
     chart, flat = law.program.chart, law.theta

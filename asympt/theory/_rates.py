@@ -24,12 +24,27 @@ def falling_rate(sizes: np.ndarray, spreads: np.ndarray, errors: np.ndarray) -> 
 
 
 def convergence_rate(study: Study, factor: str = "n", *, measure: str | None = None) -> "pd.DataFrame":
-    """The power r at which each estimator's error falls as n^−r over a study's `factor`: ½ in regular problems,
-    and 1 for the maximum of uniform data.
+    """The power r at which each estimator's error falls as n^−r over a study's `factor`.
 
-    There is a row for each estimator, parameter and combination of the other factors. `rate` is fitted to all sample
-    sizes and `last_rate` to the two largest, each with its `…_mcse`; if they differ, n is too small for a power law.
-    `measure` is by default "median_abs_error", which needs no moments, or "iqr_se" if the study has no `truth`.
+    It is ½ in regular problems, and 1 for the maximum of uniform data.
+
+    Args:
+        study: A result of `ap.simulate`.
+        factor: The name of the factor that holds the sample size.
+        measure: "median_abs_error", "iqr_se", "rmse" or "emp_se". The default is "median_abs_error", which needs no
+            moments, or "iqr_se" if the study has no `truth`.
+
+    Returns:
+        A data frame with a row for each estimator, parameter and combination of the other factors. `rate` is fitted to
+        all sample sizes and `last_rate` to the two largest, each with its `…_mcse`; if they differ, n is too small for
+        a power law.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> draw = lambda key, n: jax.random.uniform(key, (n,))
+        >>> study = ap.simulate(draw, {"max": lambda y: y.max()}, truth=1.0, grid={"n": [10, 100]}, reps=1000)
+        >>> ap.theory.convergence_rate(study).rate.round().tolist()
+        [1.0]
     """
     import pandas as pd
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._inputs.aliases import Params, Shift
 from .._inputs.arguments import number_between, whole_number
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._montecarlo.simulate import simulate
 from .._reporting.report import Report
@@ -22,8 +24,15 @@ _LEVELS = np.linspace(0.05, 0.95, 19)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Regularity(Summarised):
-    """`quantiles`, (shifts, 19, d), are those from 5% to 95% of √n times the error at each row of `h`, which starts
-    with 0. `distances` say how far each law is from that at 0, and `regular` whether none is beyond `threshold`."""
+    """The laws of √n times an estimator's error at several shifts.
+
+    Attributes:
+        h: The shifts as rows, starting with 0.
+        quantiles: Those from 5% to 95% at each shift, (shifts, 19, d).
+        distances: How far each law is from that at 0.
+        threshold: The largest distance that counts as none.
+        regular: Whether no distance is beyond the threshold.
+    """
 
     h: np.ndarray
     quantiles: np.ndarray
@@ -40,12 +49,12 @@ class Regularity(Summarised):
 def regularity(
     estimator: Callable[..., Any],
     model: Model,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     *,
     n: int,
     target: Target = None,
-    covariates: Any = None,
+    covariates: Covariates = None,
     reps: int = 4000,
     seed: int = 0,
     tolerance: float = 0.1,
@@ -55,6 +64,28 @@ def regularity(
     The distance between two laws is the mean gap between their quantiles, in units of the efficient estimate's
     standard deviation or, if that is larger, the estimator's own. It may exceed Monte Carlo noise by `tolerance`,
     since even a regular estimator's law changes by O(h/√n). For a result of `limit`, `third_lemma` is exact.
+
+    Args:
+        estimator: A function of a data set that gives the estimate.
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        n: The sample size.
+        target: The function of θ that is estimated. The default is θ itself.
+        covariates: A regression's covariates, as in `Model.at`.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+        tolerance: How far a distance may exceed Monte Carlo noise.
+
+    Returns:
+        A `Regularity`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.regularity(lambda y: ap.theory.hodges(y.mean(), 16), normal, 0.0, [3.0], n=16).regular
+        False
     """
     best, n = convolution_bound(model, theta0, covariates=covariates), whole_number(n, "n")
     steps, tolerance = shifts(best.layout, h)[0], number_between(tolerance, "tolerance", 0, np.inf, closed=True)

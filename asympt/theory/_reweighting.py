@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from .._fitting.information import objective_at
+from .._inputs.aliases import Params, Shift
 from .._inputs.arguments import number_between, whole_number
 from .._inputs.chart import make_chart
 from .._inputs.layout import ravel
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._laws.model_law import drawn_at
 from .._montecarlo.simulate import simulate
@@ -29,10 +32,16 @@ _FEW = 100
 
 @dataclass(frozen=True, eq=False)
 class Reweighted:
-    """A `study` under θ₀, whose estimator is called "estimate", and `weights` that carry it to each row of `h`.
+    """A study under θ₀, with weights that carry it to each alternative.
 
-    `weights` is (shifts, reps), and each row sums to 1. `ess` is the effective number of replicates, 1/Σw².
-    `mean_ratio` is the mean likelihood ratio; well below 1, it shows that the study misses part of the alternative.
+    Attributes:
+        study: The study, whose estimator is called "estimate".
+        h: The shifts, as rows.
+        points: The flat parameters of each alternative.
+        weights: (shifts, reps). Each row sums to 1.
+        ess: The effective number of replicates, 1/Σw², for each shift.
+        mean_ratio: The mean likelihood ratio for each shift. Well below 1, it shows that the study misses part of the
+            alternative.
     """
 
     study: Study
@@ -46,9 +55,15 @@ class Reweighted:
     def estimates(self) -> np.ndarray:
         return self.study.estimates["estimate"]
 
-    def expect(self, values: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """Means under each alternative, and their Monte Carlo errors, of `values` with a row for each replicate, by
-        default the estimates. Replicates with NaN, as a failed estimate has, are left out."""
+    def expect(self, values: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Means under each alternative. Replicates with NaN, as a failed estimate has, are left out.
+
+        Args:
+            values: An array with a row for each replicate, by default the estimates.
+
+        Returns:
+            The means and their Monte Carlo errors, each with a row for each shift.
+        """
         values = np.asarray(self.estimates if values is None else values, float)
         if values.shape[:1] != self.weights.shape[1:]:
             raise ValueError(f"`values` must have a row for each of {self.weights.shape[1]:,} replicates.")
@@ -63,20 +78,43 @@ class Reweighted:
 def reweight(
     estimator: Callable[..., Any],
     model: Problem,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     *,
     n: int,
     rate: float = 0.5,
-    covariates: Any = None,
+    covariates: Covariates = None,
     draw: Draw | None = None,
     reps: int = 10_000,
     seed: int = 0,
 ) -> Reweighted:
     """One study of `estimator` under θ₀, which likelihood ratios turn into a study under each θ₀ + h/n^`rate`.
 
-    This is the third lemma at a finite n: E_Q T = E_P[T·dQ/dP]. The effective sample size falls as exp(−hᵀIh), and
-    a warning says when too little is left. `estimator` is as in `ap.simulate`, and `draw` as in `lan`.
+    This is the third lemma at a finite n: E_Q T = E_P[T·dQ/dP]. The effective sample size falls as exp(−hᵀIh), and a
+    warning says when too little is left.
+
+    Args:
+        estimator: A function of a data set, as in `ap.simulate`.
+        model: An `ap.Model` or an `ap.Joint`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        n: The sample size.
+        rate: The power of n at which the shift shrinks.
+        covariates: A regression's covariates, as in `Model.at`.
+        draw: `draw(key, n)`, which draws a sample under θ₀. By default the model draws it.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        A `Reweighted`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> means, errors = ap.theory.reweight(lambda y: y.mean(), normal, 0.0, 1.0, n=4).expect()
+        >>> means.round(1).tolist()
+        [[0.5]]
     """
     source, n = sample_source(model, theta0, covariates, draw), whole_number(n, "n")
     flat, layout = ravel(theta0, "theta0")

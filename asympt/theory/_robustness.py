@@ -12,6 +12,7 @@ from jax import Array, lax
 from .._compiling.staging import staged
 from .._inputs.domains import Finite
 from .._integration.measure import Measure
+from .._laws.aliases import LawLike
 from .._laws.base import Law, Mixture, Points
 from .._laws.independent import Independent
 from .._laws.model_law import ModelLaw
@@ -86,12 +87,27 @@ def _suprema(law: Law, function: Influence, count: int) -> Array:
     return lax.map(lambda depth: _supremum(law, lambda row: jnp.linalg.norm(function(row)), depth, count), _DEPTHS)
 
 
-def gross_error_sensitivity(result: Limit, *, standardised: bool = False, over: Any = None) -> float:
-    """sup ‖IF(x)‖, which is infinite if the influence function IF is unbounded. Hampel (1974).
+def gross_error_sensitivity(result: Limit, *, standardised: bool = False, over: LawLike | None = None) -> float:
+    """sup ‖IF(x)‖, for the influence function IF. Hampel (1974).
 
-    The norm is Euclidean, or if `standardised` that of the estimator's own covariance, √(IFᵀ·cov⁻¹·IF). Use
-    `transform` for single parameters. x ranges over the support of the law, or of the law `over`; covariates
-    that were given as a design stay at its rows. The supremum comes from a search, and is evidence, not proof.
+    Use `transform` for single parameters. x ranges over the support of the law; covariates that were given as a design
+    stay at its rows. The supremum comes from a search, and is evidence, not proof.
+
+    Args:
+        result: A result of `limit` or `convolution_bound`.
+        standardised: Whether the norm is that of the estimator's own covariance, √(IFᵀ·cov⁻¹·IF). Otherwise it is
+            Euclidean.
+        over: A law whose support is searched in place of the result's own.
+
+    Returns:
+        The supremum: infinite if IF is unbounded, and NaN if there is no IF.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.gross_error_sensitivity(ap.theory.convolution_bound(normal, 0.0))  # The mean is not robust.
+        inf
     """
     function, law = result.require_influence(), result.law if over is None else given_law(over)
     if not np.isfinite(function.matrix).all() or (standardised and not result.se_ok):
@@ -105,8 +121,23 @@ def gross_error_sensitivity(result: Limit, *, standardised: bool = False, over: 
     return float(max(near, far)) if far <= near * (1.001 if coordinates == 1 else 1.2) else np.inf
 
 
-def is_b_robust(result: Limit, *, over: Any = None) -> bool:
-    """Whether the influence function is bounded, as far as `gross_error_sensitivity` can tell."""
+def is_b_robust(result: Limit, *, over: LawLike | None = None) -> bool:
+    """Whether the influence function is bounded, as far as `gross_error_sensitivity` can tell.
+
+    Args:
+        result: A result of `limit` or `convolution_bound`.
+        over: A law whose support is searched in place of the result's own.
+
+    Returns:
+        True if the sensitivity is finite.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> ap.theory.is_b_robust(ap.theory.convolution_bound(normal, 0.0))
+        False
+    """
     sensitivity = gross_error_sensitivity(result, over=over)
     if np.isnan(sensitivity):
         raise ValueError(f"The estimator has no influence function. {result.message}")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.aliases import Params
 from .._inputs.arguments import whole_number
 from .._inputs.domains import Interval
 from .._laws.base import RowFunction
@@ -21,7 +22,12 @@ _OFFSETS, _FAR = np.geomspace(1e-4, 1e4, 2048), 2.0 ** np.arange(44)
 
 
 class Roots(NamedTuple):
-    """The number of false local maxima is Poisson with mean `false_maxima`, and each brings a minimum with it."""
+    """The law of the number of roots of a likelihood equation.
+
+    Attributes:
+        false_maxima: The mean number of false local maxima. It is Poisson, and each brings a minimum with it.
+        probability_of_one: The probability that there is just one root.
+    """
 
     false_maxima: float
     probability_of_one: float
@@ -71,12 +77,26 @@ def _outliers(best: Limit, n: int, side: float) -> float:
     return 0.0
 
 
-def score_roots(model: Model, theta: Any, *, n: int = 10**7) -> Roots:
+def score_roots(model: Model, theta: Params, *, n: int = 10**7) -> Roots:
     """The law of the number of roots of a location model's likelihood equation, for a large `n`.
 
     A row has a false maximum beside it if it lies so far out that the peak of its own score outweighs the expected
     score of all the others. Such rows are rare, so their number is Poisson. Its mean tends to 1/π for Cauchy data,
     and to 0 for lighter tails. Reeds (1985), *Asymptotic number of roots of Cauchy location likelihood equations*.
+
+    Args:
+        model: A location model of one number, with one parameter and `support=ap.real`.
+        theta: The true parameters.
+        n: The sample size.
+
+    Returns:
+        A `Roots`.
+
+    Example:
+        >>> import jax, asympt as ap
+        >>> cauchy = ap.Model(lambda mu, y: jax.scipy.stats.cauchy.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.score_roots(cauchy, 0.0).false_maxima, 2)
+        0.32
     """
     n, best = whole_number(n, "n", 10), convolution_bound(model, theta)
     on_line = isinstance(model.support, Interval) and np.isinf([model.support.lower, model.support.upper]).all()

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._inputs.aliases import Params, Shift
 from .._inputs.arguments import whole_number
+from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
 from .._montecarlo.simulate import simulate
@@ -16,7 +18,7 @@ from ._efficiency import convolution_bound
 from ._geometry import require_tangent
 from ._integrands import Terms
 from ._local import one_shift, sampling_law
-from ._third_lemma import Linear, linearised
+from ._third_lemma import Linear, Statistic, linearised
 
 
 def linear_slopes(found: Linear, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -66,39 +68,80 @@ def _slopes(
 
 
 def slope(
-    statistic: Any,
+    statistic: Statistic,
     model: Model,
-    theta0: Any,
-    h: Any = None,
+    theta0: Params,
+    h: Shift = None,
     *,
-    covariates: Any = None,
+    covariates: Covariates = None,
     n: int | None = None,
     reps: int = 10_000,
     seed: int = 0,
 ) -> Number:
     """The slope μ′/σ of the test that rejects for large `statistic`, whose power under θ₀ + h/√n is Φ(slope − z).
 
-    `statistic` is as in `third_lemma`, and `h` is 1 by default. With `n` it is instead any function of a data set,
-    such as a rank statistic, and the slope is √(hᵀIh) times its correlation with the score, over `reps` samples of
-    that size. van der Vaart (1998), *Asymptotic statistics*, chapter 14.
+    With `n`, the slope is √(hᵀIh) times the statistic's correlation with the score, over `reps` samples of that size.
+    van der Vaart (1998), *Asymptotic statistics*, chapter 14.
+
+    Args:
+        statistic: As in `third_lemma`. With `n` it is instead any function of a data set, such as a rank statistic.
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: The direction of the alternative. With one parameter it is 1 by default.
+        covariates: A regression's covariates, as in `Model.at`.
+        n: The sample size at which to simulate. By default the slope is an integral.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        The slope, as a float with an attribute `error`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.slope(lambda y: y > 0, normal, 0.0), 4)  # √(2/π)
+        0.7979
     """
     slopes, errors = _slopes([statistic], model, theta0, h, covariates, n, reps, seed)
     return Number(slopes[0], np.linalg.norm(errors))
 
 
 def pitman_efficiency(
-    first: Any,
-    second: Any,
+    first: Statistic,
+    second: Statistic,
     model: Model,
-    theta0: Any,
-    h: Any = None,
+    theta0: Params,
+    h: Shift = None,
     *,
-    covariates: Any = None,
+    covariates: Covariates = None,
     n: int | None = None,
     reps: int = 10_000,
     seed: int = 0,
 ) -> Number:
-    """How many rows the test by `second` needs for each of `first`'s: the squared ratio of their `slope`s."""
+    """How many rows the test by `second` needs for each of `first`'s: the squared ratio of their `slope`s.
+
+    Args:
+        first: A statistic, as for `slope`.
+        second: The statistic to compare it with.
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: The direction of the alternative. With one parameter it is 1 by default.
+        covariates: A regression's covariates, as in `Model.at`.
+        n: The sample size at which to simulate. By default the slopes are integrals.
+        reps: The number of simulated samples.
+        seed: The seed of the simulation.
+
+    Returns:
+        The efficiency, as a float with an attribute `error`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> round(ap.theory.pitman_efficiency(lambda y: y > 0, lambda y: y, normal, 0.0), 4)  # 2/π
+        0.6366
+    """
     (a, b), errors = _slopes([first, second], model, theta0, h, covariates, n, reps, seed)
     if abs(b) <= 3 * np.linalg.norm(errors[:, 1]) + 1e-12 * abs(a):
         raise ValueError("The second statistic has no slope in this direction, so its test has no local power.")

@@ -1,8 +1,9 @@
 """Le Cam's third lemma: how a statistic drifts under local alternatives."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax.flatten_util import ravel_pytree
 
 from .._compiling.closure import close
 from .._derivatives.mistakes import must_trace
+from .._inputs.aliases import Params, Shift
+from .._laws.aliases import Covariates
 from .._laws.base import Bound, Law, RowFunction
 from .._laws.model import Model
 from .._risk.grids import Target
@@ -22,6 +25,8 @@ from ._integrands import AtTheta
 from ._limit_result import Limit
 from ._limits import limit
 from ._local import shifts
+
+Statistic: TypeAlias = Limit | Problem | Callable[[Any], Any]
 
 
 class _WithScore(AtTheta):
@@ -98,10 +103,16 @@ def linearised(statistic: Any, best: Limit) -> Linear:
 
 @dataclass(frozen=True, eq=False)
 class LocalLimit:
-    """Under θ₀ + h/√n, √n(T − `value`) → N(`mean`, `cov`), where `mean` = `drift`·h has Monte Carlo `error`.
+    """Under θ₀ + h/√n, √n(T − `value`) → N(`mean`, `cov`).
 
-    `bias` is the mean of √n(T − g(θ₀ + h/√n)), and T is `regular` if that is 0 for every h. Both are None if T does
-    not tend to g(θ₀).
+    Attributes:
+        value: What the statistic T tends to under θ₀.
+        mean: `drift`·h.
+        cov: The covariance of T's influence function.
+        drift: The covariance of that function with the score.
+        error: The Monte Carlo error of `mean`.
+        bias: The mean of √n(T − g(θ₀ + h/√n)); None if T does not tend to g(θ₀).
+        regular: Whether the bias is 0 for every h; None if T does not tend to g(θ₀).
     """
 
     value: np.ndarray
@@ -114,19 +125,38 @@ class LocalLimit:
 
 
 def third_lemma(
-    statistic: Any,
+    statistic: Statistic,
     model: Model,
-    theta0: Any,
-    h: Any,
+    theta0: Params,
+    h: Shift,
     *,
     target: Target = None,
-    covariates: Any = None,
+    covariates: Covariates = None,
 ) -> LocalLimit:
-    """The limit law of an asymptotically linear statistic T under θ₀ + h/√n: N(E[φ·scoreᵀ]·h, Eφφᵀ) about its value
-    at θ₀, for its influence function φ. van der Vaart (1998), *Asymptotic statistics*, example 6.7.
+    """The limit law of an asymptotically linear statistic T under θ₀ + h/√n.
 
-    `statistic` is a result of `limit` under `model.at(theta0)`, a problem with the model's parameters, or a
-    function of a row, whose mean T then is. `target` is the g(θ) that T estimates, by default θ.
+    It is N(E[φ·scoreᵀ]·h, Eφφᵀ) about T's value at θ₀, for its influence function φ. van der Vaart (1998), *Asymptotic
+    statistics*, example 6.7.
+
+    Args:
+        statistic: A result of `limit` under `model.at(theta0)`, a problem with the model's parameters, or a function of
+            a row, whose mean T then is.
+        model: A model with a `support` or a `sample`.
+        theta0: The parameters θ₀.
+        h: A shift, shaped like θ₀ or as a dict of some names; or a list of shifts.
+        target: The g(θ) that T estimates, by default θ.
+        covariates: A regression's covariates, as in `Model.at`.
+
+    Returns:
+        A `LocalLimit`.
+
+    Example:
+        >>> import asympt as ap
+        >>> from jax.scipy.stats import norm
+        >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
+        >>> found = ap.theory.third_lemma(lambda y: y, normal, 0.0, 2.0)
+        >>> found.mean.round(6).tolist(), found.regular
+        ([2.0], True)
     """
     best = convolution_bound(model, theta0, covariates=covariates)
     (steps, single), chart = shifts(best.layout, h), best.law.program.chart
