@@ -45,7 +45,20 @@ def log_gamma_kernel(a: Array, x: Array) -> Array:
 
 @smooth
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:
-    """log |B(a, b)|, accurate however large or unequal positive a and b are."""
+    """log |B(a, b)|, accurate however large or unequal positive a and b are.
+
+    Args:
+        a: The first shape.
+        b: The second shape.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.betaln(2.0, 1.0):.4f}")  # log ½
+        -0.6931
+    """
     a, b = floats(a, b)
     first, second = lax.lgamma(a), lax.lgamma(b)
     direct = first + second - lax.lgamma(a + b)
@@ -64,6 +77,18 @@ def log_rising_product(k: ArrayLike, step: ArrayLike) -> Array:
     """log Π (1 + j·step) over 0 ≤ j < k, that is log(stepᵏ·Γ(k + 1/step)/Γ(1/step)), for any real k ≥ 0.
 
     It is smooth at step = 0, where the negative binomial law becomes Poisson's.
+
+    Args:
+        k: The number of factors.
+        step: The step from one factor to the next, from 0.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_rising_product(3.0, 1.0):.4f}")  # log(1·2·3)
+        1.7918
     """
     k, step = floats(k, step)
     reach = k * step
@@ -72,6 +97,19 @@ def log_rising_product(k: ArrayLike, step: ArrayLike) -> Array:
 
 
 def t_logpdf(t: ArrayLike, df: ArrayLike) -> Array:
-    """The log-density of Student's t with finite `df`."""
+    """The log-density of Student's t with finite `df`.
+
+    Args:
+        t: Real numbers.
+        df: The degrees of freedom, which are positive.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.t_logpdf(0.0, 1.0):.4f}")  # −log π
+        -1.1447
+    """
     constant, t, df = floats(log_rising_product(0.5, 2 / jnp.asarray(df, float)) - LOG_ROOT_TWO_PI, t, df)
     return constant - 0.5 * (df + 1) * jnp.log1p(t * t / df)

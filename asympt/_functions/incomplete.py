@@ -140,22 +140,76 @@ def _beta_tails(a: Array, b: Array, x: Array) -> tuple[Array, Array]:
 
 
 def log_gammainc(a: ArrayLike, x: ArrayLike) -> Array:
-    """log P(a, x), where P(a, x) = ∫₀ˣ tᵃ⁻¹e⁻ᵗ dt / Γ(a) is the gamma law's cdf."""
+    """log P(a, x), where P(a, x) = ∫₀ˣ tᵃ⁻¹e⁻ᵗ dt / Γ(a) is the gamma law's cdf.
+
+    Args:
+        a: The shape, which is positive.
+        x: Numbers from 0.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_gammainc(1.0, 1.0):.4f}")  # log(1 − 1/e)
+        -0.4587
+    """
     return _gamma_tails(*floats(a, x))[0]
 
 
 def log_gammaincc(a: ArrayLike, x: ArrayLike) -> Array:
-    """log Q(a, x), where Q = 1 − P is the gamma law's upper tail."""
+    """log Q(a, x), where Q = 1 − P is the gamma law's upper tail.
+
+    Args:
+        a: The shape, which is positive.
+        x: Numbers from 0.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_gammaincc(1.0, 1000.0):.4f}")  # Q(1, x) = e⁻ˣ
+        -1000.0000
+    """
     return _gamma_tails(*floats(a, x))[1]
 
 
 def log_betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
-    """log I_x(a, b), where I_x(a, b) = ∫₀ˣ tᵃ⁻¹(1 − t)ᵇ⁻¹ dt / B(a, b) is the beta law's cdf."""
+    """log I_x(a, b), where I_x(a, b) = ∫₀ˣ tᵃ⁻¹(1 − t)ᵇ⁻¹ dt / B(a, b) is the beta law's cdf.
+
+    Args:
+        a: The first shape, which is positive.
+        b: The second shape, which is positive.
+        x: Numbers from 0 to 1.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_betainc(2.0, 1.0, 0.5):.4f}")  # log ¼
+        -1.3863
+    """
     return _beta_tails(*floats(a, b, x))[0]
 
 
 def log_betaincc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
-    """log(1 − I_x(a, b)), the beta law's upper tail."""
+    """log(1 − I_x(a, b)), the beta law's upper tail.
+
+    Args:
+        a: The first shape, which is positive.
+        b: The second shape, which is positive.
+        x: Numbers from 0 to 1.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_betaincc(2.0, 1.0, 0.5):.4f}")  # log ¾
+        -0.2877
+    """
     return _beta_tails(*floats(a, b, x))[1]
 
 
@@ -174,5 +228,18 @@ def _t_logcdf(t: Array, df: Array) -> Array:
 
 
 def t_logcdf(t: ArrayLike, df: ArrayLike) -> Array:
-    """The log-cdf of Student's t with finite `df`. Its upper tail is `t_logcdf(-t, df)`."""
+    """The log-cdf of Student's t with finite `df`. Its upper tail is `t_logcdf(-t, df)`.
+
+    Args:
+        t: Real numbers.
+        df: The degrees of freedom, which are positive.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.t_logcdf(-1.0, 1.0):.4f}")  # log ¼
+        -1.3863
+    """
     return _t_logcdf(*floats(t, df))

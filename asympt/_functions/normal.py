@@ -80,14 +80,39 @@ def _log_ndtr_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 def log_ndtr(x: ArrayLike) -> Array:
-    """log Φ(x), to full relative accuracy in both tails. At ±∞ its derivatives are 0."""
+    """log Φ(x), to full relative accuracy in both tails. At ±∞ its derivatives are 0.
+
+    Args:
+        x: Real numbers.
+
+    Returns:
+        An array shaped like `x`.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_ndtr(0.0):.4f}")  # log ½
+        -0.6931
+    """
     (x,) = floats(x)
     return _log_ndtr(x)
 
 
 @smooth
 def log_ndtr_between(lower: ArrayLike, upper: ArrayLike) -> Array:
-    """log(Φ(upper) − Φ(lower)). Either end may be infinite."""
+    """log(Φ(upper) − Φ(lower)). Either end may be infinite.
+
+    Args:
+        lower: The lower end.
+        upper: The upper end, above `lower`.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_ndtr_between(-1.0, 1.0):.4f}")  # log 0.6827
+        -0.3817
+    """
     lower, upper = floats(lower, upper)
     right = above(lower, -upper)
     large, small = log_ndtr(jnp.where(right, -lower, upper)), log_ndtr(jnp.where(right, -upper, lower))
@@ -96,7 +121,19 @@ def log_ndtr_between(lower: ArrayLike, upper: ArrayLike) -> Array:
 
 @smooth
 def ndtri_exp(log_p: ArrayLike) -> Array:
-    """The x with log Φ(x) = `log_p`, also where the probability itself would underflow."""
+    """The x with log Φ(x) = `log_p`, also where the probability itself would underflow.
+
+    Args:
+        log_p: Log-probabilities.
+
+    Returns:
+        An array shaped like `log_p`.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.ndtri_exp(ap.special.log_ndtr(-50.0)):.4f}")
+        -50.0000
+    """
     (log_p,) = floats(log_p)
     right, far = log_p > -math.log(2), (log_p < -600) & (log_p > -np.inf)
     near = jnp.where(far, -1.0, log_p)

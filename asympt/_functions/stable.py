@@ -84,18 +84,55 @@ def _log1prel(x: Array) -> Array:
 
 
 def exprel(x: ArrayLike) -> Array:
-    """(eˣ − 1)/x, which is 1 at 0."""
+    """(eˣ − 1)/x, which is 1 at 0.
+
+    Args:
+        x: Real numbers.
+
+    Returns:
+        An array shaped like `x`.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.exprel(0.0):.4f}")
+        1.0000
+    """
     return _exprel(*floats(x))
 
 
 def log1prel(x: ArrayLike) -> Array:
-    """log(1 + x)/x, which is 1 at 0. The GEV and Pareto laws at shape ξ need z·log1prel(ξz)."""
+    """log(1 + x)/x, which is 1 at 0. The GEV and Pareto laws at shape ξ need z·log1prel(ξz).
+
+    Args:
+        x: Numbers above −1.
+
+    Returns:
+        An array shaped like `x`.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log1prel(1.0):.4f}")  # log 2
+        0.6931
+    """
     return _log1prel(*floats(x))
 
 
 @smooth
 def boxcox(x: ArrayLike, power: ArrayLike) -> Array:
-    """(x^λ − 1)/λ for x ≥ 0, and log x at λ = `power` = 0. Box and Cox (1964)."""
+    """(x^λ − 1)/λ for x ≥ 0, and log x at λ = `power` = 0. Box and Cox (1964).
+
+    Args:
+        x: Numbers from 0.
+        power: The power λ.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.boxcox(9.0, 0.5):.4f}")
+        4.0000
+    """
     x, power = floats(x, power)
     logarithm = jnp.log(jnp.where(x == 0, 1.0, x))
     bounded = above(power, 0.0)
@@ -104,41 +141,116 @@ def boxcox(x: ArrayLike, power: ArrayLike) -> Array:
 
 
 def inv_boxcox(y: ArrayLike, power: ArrayLike) -> Array:
-    """(1 + λy)^(1/λ), the inverse of `boxcox`."""
+    """(1 + λy)^(1/λ), the inverse of `boxcox`.
+
+    Args:
+        y: Transformed values, with 1 + λy > 0.
+        power: The power λ.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.inv_boxcox(4.0, 0.5):.4f}")
+        9.0000
+    """
     y, power = floats(y, power)
     return jnp.exp(y * log1prel(power * y))
 
 
 @smooth
 def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
-    """x·log y. At x = y = 0 it is 0, and so are its derivatives."""
+    """x·log y. At x = y = 0 it is 0, and so are its derivatives.
+
+    Args:
+        x: The factor.
+        y: Numbers from 0.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.xlogy(0.0, 0.0):.4f}")
+        0.0000
+    """
     x, y = floats(x, y)
     return x * jnp.log(jnp.where((x == 0) & (y == 0), 1.0, y))
 
 
 @smooth
 def xlog1py(x: ArrayLike, y: ArrayLike) -> Array:
-    """x·log(1 + y). At x = 0, y = −1 it is 0, and so are its derivatives."""
+    """x·log(1 + y). At x = 0, y = −1 it is 0, and so are its derivatives.
+
+    Args:
+        x: The factor.
+        y: Numbers from −1.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.xlog1py(0.0, -1.0):.4f}")
+        0.0000
+    """
     x, y = floats(x, y)
     return x * jnp.log1p(jnp.where((x == 0) & (y == -1), 0.0, y))
 
 
 @smooth
 def softplus(x: ArrayLike) -> Array:
-    """log(1 + eˣ)."""
+    """log(1 + eˣ).
+
+    Args:
+        x: Real numbers.
+
+    Returns:
+        An array shaped like `x`.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.softplus(0.0):.4f}")  # log 2
+        0.6931
+    """
     (x,) = floats(x)
     right = above(x, 0.0)
     return jnp.where(right, x, 0.0) + jnp.log1p(jnp.exp(jnp.where(right, -x, x)))
 
 
 def log_sigmoid(x: ArrayLike) -> Array:
-    """−log(1 + e⁻ˣ), the log-cdf of the logistic law."""
+    """−log(1 + e⁻ˣ), the log-cdf of the logistic law.
+
+    Args:
+        x: Real numbers.
+
+    Returns:
+        An array shaped like `x`.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log_sigmoid(0.0):.4f}")  # log ½
+        -0.6931
+    """
     return -softplus(-jnp.asarray(x, float))
 
 
 @smooth
 def log1mexp(x: ArrayLike) -> Array:
-    """log(1 − eˣ) for x ≤ 0: the log-probability of the complement."""
+    """log(1 − eˣ) for x ≤ 0: the log-probability of the complement.
+
+    Args:
+        x: Log-probabilities.
+
+    Returns:
+        An array shaped like `x`.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.log1mexp(-1e-20):.4f}")  # log 10⁻²⁰
+        -46.0517
+    """
     (x,) = floats(x)
     near = above(x, -math.log(2))
     return jnp.where(near, jnp.log(-jnp.expm1(jnp.where(near, x, -1.0))), jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x))))
@@ -146,7 +258,21 @@ def log1mexp(x: ArrayLike) -> Array:
 
 @smooth
 def standardize(bound: ArrayLike, location: ArrayLike, scale: ArrayLike) -> Array:
-    """(bound − location)/scale for a positive scale. An infinite bound stays so, with derivatives 0."""
+    """(bound − location)/scale for a positive scale. An infinite bound stays so, with derivatives 0.
+
+    Args:
+        bound: Numbers, which may be infinite.
+        location: The centre.
+        scale: The unit.
+
+    Returns:
+        An array of the arguments' broadcast shape.
+
+    Example:
+        >>> import asympt as ap
+        >>> print(f"{ap.special.standardize(7.0, 1.0, 2.0):.4f}")
+        3.0000
+    """
     bound, location, scale = floats(bound, location, scale)
     infinite = is_infinite(bound)
     return jnp.where(infinite, bound, (jnp.where(infinite, 0.0, bound) - location) / scale)

@@ -12,6 +12,7 @@ from jax import Array
 from .. import random, special
 from .._functions.gamma_ratios import LOG_ROOT_TWO_PI, log_gamma_kernel
 from .._functions.rejection import uniform
+from .._inputs.aliases import ColumnName
 from .._inputs.domains import interval, positive, real
 from ._ready import Family, ReadyModel, Start, predictor, require_positive
 from ._rough import fitted, least_deviations, least_squares, library, or_else, root_mean_square, spread
@@ -82,28 +83,105 @@ def _median_start(y: Any, x: Any) -> dict[str, Any]:
     return {**_named_location(centre, x), "sigma": 0.75 * spread(y - fitted(centre, x))}
 
 
-def normal(y: Any = None, x: Any = None) -> ReadyModel:
-    """N(`mu`, `sigma`²). With `x`, the mean is xᵀ`beta`."""
+def normal(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyModel:
+    """N(`mu`, `sigma`²). With `x`, the mean is xᵀ`beta`.
+
+    Args:
+        y: The column of the response. By default the data are one array, or with `x` the column is "y".
+        x: The column of covariates, for a regression.
+
+    Returns:
+        A model with the parameters `mu` or `beta`, and `sigma`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.normal()
+        >>> fit = ap.fit(model, [1.0, 2.0, 3.0, 6.0], model.start)
+        >>> round(float(fit.params["mu"]), 3)
+        3.0
+    """
     return _location_scale("Normal", NORMAL, y, x, _moment_start)
 
 
-def linear(y: Any = "y", x: Any = "x") -> ReadyModel:
-    """y ~ N(xᵀ`beta`, `sigma`²). As the maximum likelihood estimate, σ̂² is RSS/n."""
+def linear(y: ColumnName = "y", x: ColumnName = "x") -> ReadyModel:
+    """y ~ N(xᵀ`beta`, `sigma`²). As the maximum likelihood estimate, σ̂² is RSS/n.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+
+    Returns:
+        A model with the parameters `beta` and `sigma`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.linear()
+        >>> data = {"y": [1.0, 3.0, 4.0, 6.0], "x": [[1, 0], [1, 0], [1, 1], [1, 1]]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]
+        [2.0, 3.0]
+    """
     return normal(y, x)
 
 
-def laplace(y: Any = None, x: Any = None) -> ReadyModel:
-    """The density exp(−|y − `mu`|/`sigma`)/(2·`sigma`). With `x`, the location is xᵀ`beta`."""
+def laplace(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyModel:
+    """The density exp(−|y − `mu`|/`sigma`)/(2·`sigma`). With `x`, the location is xᵀ`beta`.
+
+    Args:
+        y: The column of the response. By default the data are one array, or with `x` the column is "y".
+        x: The column of covariates, for a regression.
+
+    Returns:
+        A model with the parameters `mu` or `beta`, and `sigma`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.laplace()
+        >>> fit = ap.fit(model, [1.0, 2.0, 3.0, 6.0, 20.0], model.start)
+        >>> round(float(fit.params["mu"]), 3)  # the median
+        3.0
+    """
     return _location_scale("Laplace", _LAPLACE, y, x, _median_start)
 
 
-def cauchy(y: Any = None, x: Any = None) -> ReadyModel:
-    """The density 1/(π·`sigma`·(1 + z²)), z = (y − `mu`)/`sigma`. With `x`, the location is xᵀ`beta`."""
+def cauchy(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyModel:
+    """The density 1/(π·`sigma`·(1 + z²)), z = (y − `mu`)/`sigma`. With `x`, the location is xᵀ`beta`.
+
+    Args:
+        y: The column of the response. By default the data are one array, or with `x` the column is "y".
+        x: The column of covariates, for a regression.
+
+    Returns:
+        A model with the parameters `mu` or `beta`, and `sigma`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.cauchy()
+        >>> fit = ap.fit(model, [1.0, 2.0, 4.0, 5.0], model.start)
+        >>> round(float(fit.params["mu"]), 3)
+        3.0
+    """
     return _location_scale("Cauchy", _CAUCHY, y, x, _median_start)
 
 
-def student_t(y: Any = None, x: Any = None, *, df: Any = None) -> ReadyModel:
-    """(y − `mu`)/`sigma` is Student's t. `df` is a parameter unless given. With `x`, the location is xᵀ`beta`."""
+def student_t(y: ColumnName | None = None, x: ColumnName | None = None, *, df: float | None = None) -> ReadyModel:
+    """(y − `mu`)/`sigma` is Student's t. `df` is a parameter unless given. With `x`, the location is xᵀ`beta`.
+
+    Args:
+        y: The column of the response. By default the data are one array, or with `x` the column is "y".
+        x: The column of covariates, for a regression.
+        df: The degrees of freedom, if they are known.
+
+    Returns:
+        A model with the parameters `mu` or `beta`, `sigma`, and `df` unless it is given.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.student_t(df=4)
+        >>> fit = ap.fit(model, [1.0, 2.0, 4.0, 5.0], model.start)
+        >>> round(float(fit.params["mu"]), 3)
+        3.0
+    """
     if df is not None:
         require_positive(df, "df")
         return _location_scale("Student's t", _STUDENT, y, x, _median_start, df)
@@ -149,8 +227,23 @@ def _gamma_start(y: Any, x: Any) -> dict[str, Any]:
     return {"shape": shape, **({"rate": shape / y.mean()} if x is None else {"beta": least_squares(logs + gap, x)})}
 
 
-def gamma(y: Any = None, x: Any = None) -> ReadyModel:
-    """The density ∝ y^(`shape` − 1)·exp(−`rate`·y). With `x`, the mean is exp(xᵀ`beta`), and there is no `rate`."""
+def gamma(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyModel:
+    """The density ∝ y^(`shape` − 1)·exp(−`rate`·y). With `x`, the mean is exp(xᵀ`beta`), and there is no `rate`.
+
+    Args:
+        y: The column of the response. By default the data are one array, or with `x` the column is "y".
+        x: The column of covariates, for a regression.
+
+    Returns:
+        A model with the parameters `shape`, and `rate` or `beta`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.gamma()
+        >>> fit = ap.fit(model, [1.0, 2.0, 3.0, 6.0], model.start)
+        >>> round(float(fit.params["shape"] / fit.params["rate"]), 3)  # the mean
+        3.0
+    """
 
     def parameters(theta: Any, row: Any) -> tuple[Array, Array]:
         shape = theta["shape"]
@@ -188,8 +281,24 @@ def _weibull_start(y: Any, x: Any) -> dict[str, Any]:
     return {"shape": 1 / width, **({"scale": xp.exp(centre)} if x is None else {"beta": centre})}
 
 
-def weibull(y: Any = None, x: Any = None) -> ReadyModel:
-    """P(Y > y) = exp(−(y/`scale`)^`shape`). With `x` the scale is exp(xᵀ`beta`): accelerated failure times."""
+def weibull(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyModel:
+    """P(Y > y) = exp(−(y/`scale`)^`shape`). With `x` the scale is exp(xᵀ`beta`): accelerated failure times.
+
+    Args:
+        y: The column of the response. By default the data are one array, or with `x` the column is "y".
+        x: The column of covariates, for a regression.
+
+    Returns:
+        A model with the parameters `shape`, and `scale` or `beta`.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> model = ap.models.weibull()
+        >>> data = 2 * np.random.default_rng(0).weibull(3.0, 5000)
+        >>> fit = ap.fit(model, data, model.start)
+        >>> round(float(fit.params["scale"]), 1)
+        2.0
+    """
 
     def parameters(theta: Any, row: Any) -> tuple[Array, Array]:
         return theta["shape"], jnp.log(theta["scale"]) if x is None else predictor(theta["beta"], row, x)
@@ -216,8 +325,23 @@ def _beta_start(y: Any) -> dict[str, Any]:
     return {"a": mean * total, "b": (1 - mean) * total}
 
 
-def beta(y: Any = None) -> ReadyModel:
-    """The density ∝ y^(`a` − 1)·(1 − y)^(`b` − 1) on (0, 1)."""
+def beta(y: ColumnName | None = None) -> ReadyModel:
+    """The density ∝ y^(`a` − 1)·(1 − y)^(`b` − 1) on (0, 1).
+
+    Args:
+        y: The column of the response. By default the data are one array.
+
+    Returns:
+        A model with the parameters `a` and `b`.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> model = ap.models.beta()
+        >>> data = np.random.default_rng(0).beta(2.0, 3.0, 5000)
+        >>> fit = ap.fit(model, data, model.start)
+        >>> fit.flat.round().tolist()
+        [2.0, 3.0]
+    """
     constraints = {"a": positive, "b": positive}
     return _BETA.model(
         "Beta", lambda theta, _: (theta["a"], theta["b"]), y, Start(_beta_start, (y,)), constraints=constraints
@@ -268,11 +392,26 @@ def _gev_start(y: Any, x: Any) -> dict[str, Any]:
     return {**_named_location(centre, x), "sigma": sigma, "xi": 0.0}
 
 
-def gev(y: Any = None, x: Any = None) -> ReadyModel:
+def gev(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyModel:
     """P(Y ≤ y) = exp(−(1 + ξz)^(−1/ξ)), z = (y − `mu`)/`sigma`. ξ = `xi` > 0 is the heavy tail, and 0 is Gumbel.
 
     With `x`, the location is xᵀ`beta`. Wald errors need ξ > −½: Smith (1985), *Maximum likelihood estimation
     in a class of nonregular cases*.
+
+    Args:
+        y: The column of the response. By default the data are one array, or with `x` the column is "y".
+        x: The column of covariates, for a regression.
+
+    Returns:
+        A model with the parameters `mu` or `beta`, `sigma` and `xi`.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> model = ap.models.gev()
+        >>> data = np.random.default_rng(0).gumbel(2.0, 1.0, 5000)
+        >>> fit = ap.fit(model, data, model.start)
+        >>> round(float(fit.params["mu"]), 1)
+        2.0
     """
     y = _response(y, x)
     return _GEV.model(

@@ -89,8 +89,22 @@ def _ar_start(order: int, y: Array) -> dict[str, Array]:
 def ar(order: int = 1, *, response: str | None = None) -> TimeSeries:
     """The autoregression yₜ = const + Σₖ phi[k−1]·yₜ₋ₖ + sigma·εₜ, with standard normal ε.
 
-    The likelihood is conditional on the first `order` values, so it has that many terms fewer than the series,
-    and does not assume stationarity. The data are the series, or have it in the column `response`.
+    The likelihood is conditional on the first `order` values, so it has that many terms fewer than the series, and does
+    not assume stationarity.
+
+    Args:
+        order: The number of lags.
+        response: The column that holds the series. By default the data are the series.
+
+    Returns:
+        A `Joint` with the parameters `const`, `phi` and `sigma`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.ar(1)
+        >>> fit = ap.fit(model, [0.0, 0.0, 2.0, 2.0, 2.0, 0.0], model.start)
+        >>> [round(float(b), 3) for b in fit.params["phi"]]  # (4/3 − 1)/2
+        [0.167]
     """
     order = whole_number(order, "order")
     start = lambda data: _ar_start(order, _series(data, response))
@@ -124,9 +138,21 @@ def _garch_start(p: int, q: int, y: Array) -> dict[str, Array]:
 def garch(p: int = 1, q: int = 1, *, response: str | None = None) -> TimeSeries:
     """Normal yₜ with mean mu and variance hₜ = omega + Σₖ alpha[k−1]·(yₜ₋ₖ − mu)² + Σₖ beta[k−1]·hₜ₋ₖ.
 
-    There are `p` of alpha and `q` of beta, and a single one is a scalar. Squares and variances before the sample
-    are the mean of (yₜ − mu)². With cov="sandwich" the errors also hold for noise that is not normal.
-    Bollerslev (1986), *Generalized autoregressive conditional heteroskedasticity*.
+    Squares and variances before the sample are the mean of (yₜ − mu)². With cov="sandwich" the errors also hold for
+    noise that is not normal. Bollerslev (1986), *Generalized autoregressive conditional heteroskedasticity*.
+
+    Args:
+        p: The number of coefficients `alpha`. A single one is a scalar.
+        q: The number of coefficients `beta`, which may be 0. A single one is a scalar.
+        response: The column that holds the series. By default the data are the series.
+
+    Returns:
+        A `Joint` with the parameters `mu`, `omega`, `alpha`, and `beta` unless `q` is 0.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> sorted(ap.models.garch(1, 1).start(np.array([0.1, -0.4, 0.3, 0.2])))
+        ['alpha', 'beta', 'mu', 'omega']
     """
     p, q = whole_number(p, "p"), whole_number(q, "q", 0)
     constraints = dict.fromkeys(["omega", "alpha", "beta"][: 3 if q else 2], positive)
@@ -222,12 +248,28 @@ class Cox(Joint):
 
 
 def cox(time: str = "time", event: str = "event", x: str = "x", *, ties: Literal["efron", "breslow"] = "efron") -> Cox:
-    """Proportional hazards h₀(t)·exp(x·beta), by Cox's partial likelihood. The arguments name columns.
+    """Proportional hazards h₀(t)·exp(x·beta), by Cox's partial likelihood.
 
-    An event contributes xᵢ·beta − log Σ exp(xⱼ·beta), over the rows j whose `time` is at least its own. `x` has no
-    intercept. Sandwich and cluster errors are Lin and Wei's. A pass takes time n·log n and memory linear in n.
-    Cox (1972), *Regression models and life-tables*; Efron (1977), *The efficiency of Cox's likelihood function
-    for censored data*.
+    An event contributes xᵢ·beta − log Σ exp(xⱼ·beta), over the rows j whose `time` is at least its own. Sandwich and
+    cluster errors are Lin and Wei's. A pass takes time n·log n and memory linear in n. Cox (1972), *Regression models
+    and life-tables*; Efron (1977), *The efficiency of Cox's likelihood function for censored data*.
+
+    Args:
+        time: The column of times.
+        event: The column that is 1 for an event, and 0 for a censored time.
+        x: The column of covariates, without an intercept.
+        ties: Whose handling of tied times to use.
+
+    Returns:
+        A `Joint` with the parameter `beta`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.cox()
+        >>> data = {"time": [1.0, 2.0, 3.0], "event": [1, 1, 1], "x": [[0.0], [1.0], [0.0]]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]  # log √2
+        [0.347]
     """
     if ties not in ("efron", "breslow"):
         raise ValueError(f"`ties` must be 'efron' or 'breslow', not {ties!r}.")

@@ -12,6 +12,7 @@ from .. import random, special
 from .._functions.incomplete import negative_binomial_tails
 from .._functions.rejection import uniform
 from .._functions.stable import floats
+from .._inputs.aliases import ColumnName
 from .._inputs.domains import counts, finite, ordered, positive
 from .._inputs.layout import not_found
 from ._mixture import log_mix
@@ -76,17 +77,50 @@ def _binary(name: str, link: _Link, y: Any, x: Any, offset: Any, kind: type[Read
     return family.model(name, parameters, y, Start(start, (y, offset), (x,)), kind=kind)
 
 
-def logistic(y: Any = "y", x: Any = "x", *, offset: Any = None) -> ReadyModel:
+def logistic(y: ColumnName = "y", x: ColumnName = "x", *, offset: ColumnName | None = None) -> ReadyModel:
     """P(y = 1) = 1/(1 + exp(−xᵀ`beta` − offset)), for y coded 0 or 1.
 
     The summary warns if there are at least 10 coefficients and at most 20 rows for each. Sur and Candès (2019),
     *A modern maximum-likelihood theory for high-dimensional logistic regression*.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        offset: A column to add to xᵀ`beta`.
+
+    Returns:
+        A model with the parameter `beta`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.logistic()
+        >>> data = {"y": [0, 1, 1, 1], "x": [1, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]  # log 3
+        [1.099]
     """
     return _binary("Logistic", _LINKS["logit"], y, x, offset, Logistic)
 
 
-def probit(y: Any = "y", x: Any = "x", *, offset: Any = None) -> ReadyModel:
-    """P(y = 1) = Φ(xᵀ`beta` + offset), for y coded 0 or 1."""
+def probit(y: ColumnName = "y", x: ColumnName = "x", *, offset: ColumnName | None = None) -> ReadyModel:
+    """P(y = 1) = Φ(xᵀ`beta` + offset), for y coded 0 or 1.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        offset: A column to add to xᵀ`beta`.
+
+    Returns:
+        A model with the parameter `beta`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.probit()
+        >>> data = {"y": [0, 1, 1, 1], "x": [1, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]  # Φ⁻¹(¾)
+        [0.674]
+    """
     return _binary("Probit", _LINKS["probit"], y, x, offset, ReadyModel)
 
 
@@ -133,8 +167,25 @@ def _count_start(y: Any, offset: Any, x: Any) -> tuple[Any, Any]:
     return beta, xp.exp(x @ beta + offset)
 
 
-def poisson(y: Any = "y", x: Any = "x", *, offset: Any = None) -> ReadyModel:
-    """Counts with the mean exp(xᵀ`beta` + offset). For an exposure, the offset column holds its log."""
+def poisson(y: ColumnName = "y", x: ColumnName = "x", *, offset: ColumnName | None = None) -> ReadyModel:
+    """Counts with the mean exp(xᵀ`beta` + offset). For an exposure, the offset column holds its log.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        offset: A column to add to xᵀ`beta`.
+
+    Returns:
+        A model with the parameter `beta`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.poisson()
+        >>> data = {"y": [1, 3, 5, 7], "x": [[1, 0], [1, 0], [1, 1], [1, 1]]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]  # log 2 and log 3
+        [0.693, 1.099]
+    """
     start = Start(lambda *columns: {"beta": _count_start(*columns)[0]}, (y, offset), (x,))
     return _POISSON.model("Poisson", lambda theta, row: (predictor(theta["beta"], row, x, offset),), y, start)
 
@@ -145,10 +196,26 @@ def _negative_binomial_start(y: Any, offset: Any, x: Any) -> dict[str, Any]:
     return {"beta": beta, "alpha": library(excess).maximum(excess, 0.1 / (1 + mean.mean()))}
 
 
-def negative_binomial(y: Any = "y", x: Any = "x", *, offset: Any = None) -> ReadyModel:
+def negative_binomial(y: ColumnName = "y", x: ColumnName = "x", *, offset: ColumnName | None = None) -> ReadyModel:
     """Counts with the mean μ = exp(xᵀ`beta` + offset) and the variance μ + `alpha`·μ². R's θ is 1/`alpha`.
 
     Counts that are not overdispersed give `alpha` = 0, the Poisson fit, flagged as on the boundary.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        offset: A column to add to xᵀ`beta`.
+
+    Returns:
+        A model with the parameters `beta` and `alpha`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.negative_binomial()
+        >>> data = {"y": [0, 1, 2, 9], "x": [1, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]  # log 3
+        [1.099]
     """
     return _NEGATIVE_BINOMIAL.model(
         "Negative binomial",
@@ -176,11 +243,29 @@ def _require_length(array: Array, length: int, name: str) -> None:
         raise ValueError(f"{name} must have {length} entries on its last axis, one less than there are levels")
 
 
-def ordinal(levels: int | Sequence[float], y: Any = "y", x: Any = "x", *, link: str = "logit") -> ReadyModel:
+def ordinal(
+    levels: int | Sequence[float], y: ColumnName = "y", x: ColumnName = "x", *, link: str = "logit"
+) -> ReadyModel:
     """P(y ≤ level k) = F(`cuts`ₖ − xᵀ`beta`), where F is the logistic or, for `link="probit"`, the normal cdf.
 
-    `levels` lists the values of y from lowest to highest, or is K for 0, …, K − 1. The cuts stand in for an
-    intercept, so x must have none. McCullagh (1980), *Regression models for ordinal data*.
+    McCullagh (1980), *Regression models for ordinal data*.
+
+    Args:
+        levels: The values of y from lowest to highest, or K for 0, …, K − 1.
+        y: The column of the response.
+        x: The column of covariates. The cuts stand in for an intercept, so it must have none.
+        link: "logit" or "probit".
+
+    Returns:
+        A model with the parameters `beta` and `cuts`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.ordinal(3)
+        >>> data = {"y": [0, 1, 2, 0, 1, 2], "x": [0, 0, 0, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["cuts"]]  # the logits of ⅓ and ⅔
+        [-0.693, 0.693]
     """
     if link not in _LINKS:
         raise ValueError(not_found(link, _LINKS, "link"))
@@ -210,11 +295,26 @@ def ordinal(levels: int | Sequence[float], y: Any = "y", x: Any = "x", *, link: 
     )
 
 
-def multinomial(levels: int | Sequence[float], y: Any = "y", x: Any = "x") -> ReadyModel:
+def multinomial(levels: int | Sequence[float], y: ColumnName = "y", x: ColumnName = "x") -> ReadyModel:
     """P(y = level k + 1) / P(y = level 0) = exp(xᵀ`beta`[:, k]), so the first level is the reference.
 
-    `levels` lists the values of y, or is K for 0, …, K − 1. McFadden (1974), *Conditional logit analysis of
-    qualitative choice behavior*.
+    McFadden (1974), *Conditional logit analysis of qualitative choice behavior*.
+
+    Args:
+        levels: The values of y, or K for 0, …, K − 1.
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+
+    Returns:
+        A model whose parameter `beta` is a matrix, with a column for each level but the first.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.multinomial(3)
+        >>> data = {"y": [0, 1, 1, 2, 2, 2], "x": [1, 1, 1, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"][0]]  # log 2 and log 3
+        [0.693, 1.099]
     """
     values = _level_values(levels)
 

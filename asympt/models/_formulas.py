@@ -10,6 +10,7 @@ import numpy as np
 
 from .._fitting.fit import fit
 from .._fitting.result import Fit
+from .._inputs.aliases import DataLike
 from .._inputs.data import AS_DECLARED, Column, Data, Table, as_table, list_rows, rows_with
 from .._inputs.layout import not_found
 from .._inputs.text import label_counts, spoilt_numbers
@@ -127,7 +128,7 @@ def _evaluated(formula: str, table: Table, intercept: bool, context: Mapping[str
     return {"y": response, **made}
 
 
-def design(formula: str, frame: Any, *, intercept: bool = True, context: Mapping[str, Any] | None = None) -> Data:
+def design(formula: str, frame: DataLike, *, intercept: bool = True, context: Mapping[str, Any] | None = None) -> Data:
     """`frame` with the formula's response as the column `y`, and its design matrix as the vector `x`.
 
     A missing value is an error: no row is dropped. So is text that looks like numbers, unless the formula says
@@ -146,6 +147,7 @@ def design(formula: str, frame: Any, *, intercept: bool = True, context: Mapping
         A `Data` that also keeps the frame's other columns, for weights, clusters and offsets.
 
     Example:
+        >>> import numpy as np, asympt as ap
         >>> data = ap.models.design("score ~ arm", {"score": [1.0, 2.0, 4.0, 6.0], "arm": ["a", "a", "b", "b"]})
         >>> line = ap.LeastSquares(lambda beta, row: row["y"] - row["x"] @ beta)
         >>> np.round(ap.fit(line, data, np.zeros(2)).params, 6).tolist()
@@ -167,7 +169,7 @@ def _require_read(result: Fit, made: Iterable[str]) -> None:
 
 
 def fit_formula(
-    model: Any, formula: str, frame: Any, *, context: Mapping[str, Any] | None = None, **options: Any
+    model: Any, formula: str, frame: DataLike, *, context: Mapping[str, Any] | None = None, **options: Any
 ) -> Fit:
     """Fits a ready `model`, with its default column names and its own start, to `design(formula, frame)`.
 
@@ -184,6 +186,7 @@ def fit_formula(
         The `Fit`, with its coefficients named after the design's columns.
 
     Example:
+        >>> import asympt as ap
         >>> frame = {"score": [1.0, 2.0, 4.0, 6.0], "arm": ["a", "a", "b", "b"]}
         >>> ap.models.fit_formula(ap.models.linear(), "score ~ arm", frame).labels
         ('beta[Intercept]', 'beta[arm[T.b]]', 'sigma')

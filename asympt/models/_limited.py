@@ -11,6 +11,7 @@ from jax import Array
 
 from .._compiling.staging import is_traced
 from .._functions.stable import log1mexp, log_between
+from .._inputs.aliases import ColumnName
 from .._inputs.domains import Counts, Finite, Interval, WithAtoms, finite
 from .._laws.model import Model
 from ._areas import tails_of
@@ -153,23 +154,42 @@ def censored(
     *,
     lower: Limit = None,
     upper: Limit = None,
-    event: Any = None,
-    rule: Any = None,
+    event: ColumnName | None = None,
+    rule: float | str | Callable[[Array, Any], Any] | None = None,
     logcdf: RowFunction | None = None,
     logsf: RowFunction | None = None,
 ) -> ReadyModel:
     """`model` for a response that is not always seen. Give limits, or `event`.
 
-    With `lower` or `upper`, each a number or a column name, a value beyond a limit is recorded as that limit,
-    and such a row has the probability of the whole tail.
+    With `lower` or `upper`, a value beyond a limit is recorded as that limit, and such a row has the probability of the
+    whole tail.
 
-    With `event`, the name of a column that is 1 where the response was seen and 0 where it is only known to be
-    larger, a row has the log-likelihood event·log f(y) + (1 − event)·log P(Y > y). To simulate, `rule` must
-    state the censoring time: a number, a column name, or `rule(key, row)`, which draws one.
+    With `event`, the name of a column that is 1 where the response was seen and 0 where it is only known to be larger,
+    a row has the log-likelihood event·log f(y) + (1 − event)·log P(Y > y).
 
-    `logcdf(theta, row)` and `logsf(theta, row)` give log P(Y ≤ y) and log P(Y > y) at the row's response. Ready
-    models have them. For others either will do, and without both the density is integrated over its support.
     Kalbfleisch and Prentice (2002), *The statistical analysis of failure time data*, chapter 3.
+
+    Args:
+        model: A model with one response.
+        lower: The lower limit: a number or a column name.
+        upper: The upper limit: a number or a column name.
+        event: The column of events, in place of limits.
+        rule: The censoring time, which is needed to simulate with `event`: a number, a column name, or
+            `rule(key, row)`, which draws one.
+        logcdf: `logcdf(theta, row)` gives log P(Y ≤ y) at the row's response.
+        logsf: `logsf(theta, row)` gives log P(Y > y). Ready models have both functions. For others either will do, and
+            without both the density is integrated over its support.
+
+    Returns:
+        A model with the same parameters.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.censored(ap.models.weibull("time"), event="died")
+        >>> data = {"time": [1.0, 2.0, 3.0], "died": [1, 1, 0]}
+        >>> fit = ap.fit(model, data, model.start, fixed={"shape": 1.0})
+        >>> round(float(fit.params["scale"]), 3)  # total time over events
+        3.0
     """
     base = _Base(model, lower, upper, logcdf, logsf)
     if (event is None) == (base.lower is None and base.upper is None) or (event is None and rule is not None):
@@ -189,8 +209,24 @@ def truncated(
 ) -> ReadyModel:
     """`model` given that lower < y ≤ upper, since other rows never reach the data: f(y)/P(lower < Y ≤ upper).
 
-    A limit is a number or a column name, such as a time of entry. For counts, `lower=0` leaves out the zeros;
-    a continuous response may equal `lower`. `logcdf` and `logsf` are as for `censored`.
+    For counts, `lower=0` leaves out the zeros; a continuous response may equal `lower`.
+
+    Args:
+        model: A model with one response.
+        lower: The lower limit: a number or a column name, such as a time of entry.
+        upper: The upper limit: a number or a column name.
+        logcdf: `logcdf(theta, row)`, as for `censored`.
+        logsf: `logsf(theta, row)`, as for `censored`.
+
+    Returns:
+        A model with the same parameters.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.truncated(ap.models.weibull(), lower=1.0)
+        >>> fit = ap.fit(model, [2.0, 3.0, 4.0], model.start, fixed={"shape": 1.0})
+        >>> round(float(fit.params["scale"]), 3)  # the mean excess over 1
+        2.0
     """
     base = _Base(model, lower, upper, logcdf, logsf)
     if base.lower is None and base.upper is None:
@@ -218,9 +254,26 @@ def truncated(
     )
 
 
-def tobit(y: Any = "y", x: Any = "x", *, lower: Limit = 0.0, upper: Limit = None) -> ReadyModel:
+def tobit(y: ColumnName = "y", x: ColumnName = "x", *, lower: Limit = 0.0, upper: Limit = None) -> ReadyModel:
     """N(xᵀ`beta`, `sigma`²), recorded as the limit wherever it lies beyond one.
 
     Tobin (1958), *Estimation of relationships for limited dependent variables*.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        lower: The lower limit: a number, a column name, or None.
+        upper: The upper limit, likewise.
+
+    Returns:
+        A model with the parameters `beta` and `sigma`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.tobit(lower=0.0, upper=4.0)
+        >>> data = {"y": [0.0, 1.0, 3.0, 4.0], "x": [1, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]
+        [2.0]
     """
     return censored(linear(y, x), lower=lower, upper=upper)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from .._functions.rejection import normal_from, uniform
 from .._functions.stable import smooth
+from .._inputs.aliases import ColumnName
 from .._inputs.arguments import whole_number
 from .._inputs.domains import positive, real, simplex
 from ._continuous import NORMAL
@@ -55,10 +56,24 @@ def _mixture_start(y: Any, components: int) -> dict[str, Any]:
     return repeat(em_step, {"weights": ones / components, "mu": centres, "sigma": width * ones}, 10)
 
 
-def normal_mixture(components: int = 2, y: Any = None) -> ReadyModel:
+def normal_mixture(components: int = 2, y: ColumnName | None = None) -> ReadyModel:
     """The density Σₖ `weights`ₖ·N(y; `mu`ₖ, `sigma`ₖ²). The start takes a few EM steps from the quantiles.
 
     The likelihood is unbounded and has several local maxima. The fit is the one that its start leads to.
+
+    Args:
+        components: The number of components, at least 2.
+        y: The column of the response. By default the data are one array.
+
+    Returns:
+        A model whose parameters `weights`, `mu` and `sigma` are vectors.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.normal_mixture(2)
+        >>> fit = ap.fit(model, [0.0, 1.0, 2.0, 20.0, 21.0, 22.0], model.start)
+        >>> [round(float(b), 3) for b in fit.params["mu"]]
+        [1.0, 21.0]
     """
     components = whole_number(components, "components", 2)
     return _MIXTURE.model(

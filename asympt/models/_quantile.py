@@ -17,6 +17,7 @@ from jax.scipy.stats import norm
 from .._compiling import batching
 from .._covariance.base import Covariance, Variance
 from .._derivatives.sums import weigh
+from .._inputs.aliases import ColumnName
 from .._inputs.arguments import number_between
 from .._inputs.data import Table, as_table
 from .._numerics.linalg import MAX_INFLATION, sandwich
@@ -48,11 +49,27 @@ class QuantileRegression(ReadyCriterion):
         self.tau = tau
 
 
-def quantile(tau: float = 0.5, y: Any = "y", x: Any = "x") -> QuantileRegression:
+def quantile(tau: float = 0.5, y: ColumnName = "y", x: ColumnName = "x") -> QuantileRegression:
     """The τ-quantile of y is xᵀ`beta`, which minimises Σ rᵢ·(τ − 1{rᵢ < 0}) over the residuals r.
 
     Besides the usual covariances it takes `cov=Nid()` and `cov=Ker()`. Koenker and Bassett (1978), *Regression
     quantiles*.
+
+    Args:
+        tau: The level τ, strictly between 0 and 1.
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+
+    Returns:
+        A `Criterion` with the parameter `beta`.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> model = ap.models.quantile(0.25)
+        >>> data = {"y": np.arange(101.0), "x": np.ones(101)}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]
+        [25.0]
     """
     return QuantileRegression(number_between(tau, "tau", 0, 1), y, x)
 
@@ -98,6 +115,14 @@ class Ker(_DensitySandwich):
     """Powell's kernel errors, `se="ker"` in quantreg: fᵢ = φ(rᵢ/c)/c.
 
     The width is c = (Φ⁻¹(τ + h) − Φ⁻¹(τ − h))·min(sd, IQR/1.34) of the residuals, with Hall and Sheather's h.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> model = ap.models.quantile(0.25)
+        >>> data = {"y": np.arange(101.0), "x": np.ones(101)}
+        >>> fit = ap.fit(model, data, model.start, cov=ap.models.Ker())
+        >>> round(float(fit.flat_se[0]), 1)
+        5.4
     """
 
     def densities(self, task: Task, solution: Solution, y: Array, x: Array, h: Array) -> Array:
@@ -124,6 +149,14 @@ class Nid(_DensitySandwich):
     """Hendricks and Koenker's errors, `se="nid"` in quantreg: fᵢ = 2h/xᵢᵀ(β̂(τ + h) − β̂(τ − h)).
 
     h is Hall and Sheather's bandwidth, and fᵢ is 0 where the two refitted quantiles meet or cross.
+
+    Example:
+        >>> import numpy as np, asympt as ap
+        >>> model = ap.models.quantile(0.25)
+        >>> data = {"y": np.arange(101.0), "x": np.ones(101)}
+        >>> fit = ap.fit(model, data, model.start, cov=ap.models.Nid())
+        >>> round(float(fit.flat_se[0]), 1)
+        4.3
     """
 
     program: Program | None = eqx.field(static=True, default=None)

@@ -7,7 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
+from .._inputs.aliases import ColumnName
 from .._inputs.data import make_column
 from .._inputs.domains import positive
 from ._ready import ReadyCriterion, ReadyEquations, Rule, Start, predictor, require_positive
@@ -17,11 +19,22 @@ from ._rough import least_deviations, least_squares, library, or_else, repeat, s
 _HALF_BREAKDOWN = 1.547644980928226
 
 
-def leverage_weights(x: Any) -> Any:
+def leverage_weights(x: ArrayLike) -> Array | np.ndarray:
     """min(1, b/dᵢ) for each row of the design `x`, which keeps wᵢ·xᵢ bounded.
 
     dᵢ is the length of the row after each column has been centred at its median and scaled by its median
     absolute deviation. b² is about the 95% point of χ² on the number of columns that vary.
+
+    Args:
+        x: The design, with a row for each observation.
+
+    Returns:
+        A vector of weights, for `mallows`.
+
+    Example:
+        >>> import asympt as ap
+        >>> ap.models.leverage_weights([1.0, 2.0, 3.0, 4.0, 100.0]).round(2).tolist()
+        [1.0, 1.0, 1.0, 1.0, 0.03]
     """
     column = make_column(x, "x")
     x = column.read().reshape(column.shape[0], -1)
@@ -60,20 +73,57 @@ def _huber(y: Any, x: Any, k: float, scale: Any, weight: Any) -> ReadyCriterion:
     return ReadyCriterion(name, criterion, Start(start, (y, weight), (x,)), rules, constraints=constraints)
 
 
-def huber(y: Any = "y", x: Any = "x", *, k: float = 1.345, scale: Any = None) -> ReadyCriterion:
+def huber(y: ColumnName = "y", x: ColumnName = "x", *, k: float = 1.345, scale: float | None = None) -> ReadyCriterion:
     """Solves Σ ψ(uᵢ)·xᵢ = 0, where u = (y − xᵀ`beta`)/σ and ψ clips to ±k. It resists outliers in y, but not in x.
 
     σ is `scale`, or else the parameter `sigma`, for which ψ² has its mean at the normal (Huber's proposal 2).
     The joint criterion is concave. Huber and Ronchetti (2009), *Robust statistics*, section 7.7.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        k: Where ψ clips, in units of σ.
+        scale: A known σ. By default it is estimated.
+
+    Returns:
+        A `Criterion` with the parameters `beta`, and `sigma` unless `scale` is given.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.huber(k=1.5, scale=1.0)
+        >>> data = {"y": [1.0, 2.0, 3.0, 100.0], "x": [1, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]  # (1 + 2 + 3 + k)/3
+        [2.5]
     """
     return _huber(y, x, k, scale, None)
 
 
-def mallows(y: Any = "y", x: Any = "x", *, weight: Any = "w", k: float = 1.345, scale: Any = None) -> ReadyCriterion:
+def mallows(
+    y: ColumnName = "y", x: ColumnName = "x", *, weight: ColumnName = "w", k: float = 1.345, scale: float | None = None
+) -> ReadyCriterion:
     """Solves Σ wᵢ·ψ(uᵢ)·xᵢ = 0: `huber` with each row's equations multiplied by the column `weight`.
 
     The influence is bounded if w·x is, as it is for `leverage_weights(x)`. Hampel, Ronchetti, Rousseeuw and
     Stahel (1986), *Robust statistics: the approach based on influence functions*, chapter 6.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        weight: The column of weights.
+        k: Where ψ clips, in units of σ.
+        scale: A known σ. By default it is estimated.
+
+    Returns:
+        A `Criterion` with the parameters `beta`, and `sigma` unless `scale` is given.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.mallows(k=1.5, scale=1.0)
+        >>> data = {"y": [1.0, 2.0, 3.0, 100.0], "x": [1, 1, 1, 1], "w": [1, 1, 1, 0.5]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]  # (1 + 2 + 3 + k/2)/3
+        [2.25]
     """
     return _huber(y, x, k, scale, weight)
 
@@ -83,12 +133,31 @@ def _remainder(u: Any, c: float) -> Any:
     return library(u).where(abs(u) < c, 1 - (u / c) ** 2, 0.0)
 
 
-def tukey(y: Any = "y", x: Any = "x", *, c: float = 4.685, scale: Any = None) -> ReadyCriterion | ReadyEquations:
+def tukey(
+    y: ColumnName = "y", x: ColumnName = "x", *, c: float = 4.685, scale: float | None = None
+) -> ReadyCriterion | ReadyEquations:
     """Solves Σ ψ(uᵢ)·xᵢ = 0 for the bisquare ψ(u) = u·(1 − (u/c)²)², which is 0 beyond c, and u = (y − xᵀ`beta`)/σ.
 
     σ is `scale`, or else the parameter `sigma`, the bisquare M-scale of the residuals that breaks down at ½.
     There are several roots. The start descends to one from a median regression that discounts outlying x.
     Maronna, Martin and Yohai (2006), *Robust statistics: theory and methods*.
+
+    Args:
+        y: The column of the response.
+        x: The column of covariates, a vector in each row. It has an intercept only if you give it one.
+        c: Where ψ reaches 0, in units of σ.
+        scale: A known σ. By default it is estimated.
+
+    Returns:
+        `Equations` with the parameters `beta` and `sigma`, or with `scale` a `Criterion` in `beta`.
+
+    Example:
+        >>> import asympt as ap
+        >>> model = ap.models.tukey(scale=1.0)
+        >>> data = {"y": [1.0, 2.0, 3.0, 100.0], "x": [1, 1, 1, 1]}
+        >>> fit = ap.fit(model, data, model.start)
+        >>> [round(float(b), 3) for b in fit.params["beta"]]
+        [2.0]
     """
     require_positive(c, "c")
 

@@ -130,8 +130,8 @@ def optimal_b_robust(
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
         >>> huber = ap.theory.optimal_b_robust(normal, 0.0, 1.5)
-        >>> ap.scores(huber, 0.0, [-10.0, 100.0]).round(6).tolist()  # Far rows have just the bound.
-        [[-1.5], [1.5]]
+        >>> round(float(huber.function(0.0, 100.0)[0]), 6)  # At a far row, ψ is the bound.
+        1.5
     """
     bound = number_between(bound, "bound", 0, np.inf)
     best = convolution_bound(model, theta, covariates=covariates)
