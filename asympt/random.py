@@ -118,7 +118,7 @@ def gamma(key: Array, a: ArrayLike, shape: _Size = None) -> Array:
     Returns:
         An array of draws.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.gamma(jax.random.key(0), 3.0, 100_000).mean():.1f}")
         3.0
@@ -137,7 +137,7 @@ def chisquare(key: Array, df: ArrayLike, shape: _Size = None) -> Array:
     Returns:
         An array of draws.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.chisquare(jax.random.key(0), 3.0, 100_000).mean():.1f}")
         3.0
@@ -157,7 +157,7 @@ def beta(key: Array, a: ArrayLike, b: ArrayLike, shape: _Size = None) -> Array:
     Returns:
         An array of draws.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.beta(jax.random.key(0), 1.0, 3.0, 100_000).mean():.2f}")
         0.25
@@ -176,7 +176,7 @@ def t(key: Array, df: ArrayLike, shape: _Size = None) -> Array:
     Returns:
         An array of draws.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.t(jax.random.key(0), 12.0, 100_000).var():.1f}")  # 12/(12 − 2)
         1.2
@@ -195,7 +195,7 @@ def poisson(key: Array, rate: ArrayLike, shape: _Size = None) -> Array:
     Returns:
         An array of counts, in float64.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.poisson(jax.random.key(0), 3.0, 100_000).mean():.1f}")
         3.0
@@ -215,7 +215,7 @@ def binomial(key: Array, n: ArrayLike, p: ArrayLike, shape: _Size = None) -> Arr
     Returns:
         An array of counts, in float64.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.binomial(jax.random.key(0), 10, 0.3, 100_000).mean():.1f}")
         3.0
@@ -235,7 +235,7 @@ def negative_binomial(key: Array, n: ArrayLike, p: ArrayLike, shape: _Size = Non
     Returns:
         An array of counts, in float64.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.negative_binomial(jax.random.key(0), 3, 0.5, 100_000).mean():.1f}")
         3.0
@@ -255,7 +255,7 @@ def truncated_normal(key: Array, lower: ArrayLike, upper: ArrayLike, shape: _Siz
     Returns:
         An array of draws.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> print(f"{ap.random.truncated_normal(jax.random.key(0), 0.0, float('inf'), 100_000).mean():.1f}")  # √(2/π)
         0.8

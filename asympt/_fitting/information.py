@@ -58,7 +58,7 @@ def scores(problem: Problem, theta: Any, data: Any) -> Array:
     Returns:
         An array with a row for each term.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.scores(ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2), 1.0, [0.0, 3.0]).tolist()
         [[-1.0], [2.0]]
@@ -79,7 +79,7 @@ def observed_information(model: Problem, theta: Any, data: Any) -> Array:
     Returns:
         A matrix in the order of the flattened parameters.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.observed_information(ap.Model(lambda mu, y: -2 * (y - mu) ** 2), 1.0, [0.0, 3.0]).tolist()
         [[4.0]]
@@ -118,7 +118,7 @@ def expected_information(
     Returns:
         The matrix, or with `with_error` the matrix and its errors.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> information = ap.expected_information(ap.models.normal(), {"mu": 0.0, "sigma": 1.0})
         >>> [round(float(x), 6) for x in information.diagonal()]

@@ -54,7 +54,7 @@ def betaln(a: ArrayLike, b: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.betaln(2.0, 1.0):.4f}")  # log ½
         -0.6931
@@ -85,7 +85,7 @@ def log_rising_product(k: ArrayLike, step: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_rising_product(3.0, 1.0):.4f}")  # log(1·2·3)
         1.7918
@@ -106,7 +106,7 @@ def t_logpdf(t: ArrayLike, df: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.t_logpdf(0.0, 1.0):.4f}")  # −log π
         -1.1447

@@ -149,7 +149,7 @@ def log_gammainc(a: ArrayLike, x: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_gammainc(1.0, 1.0):.4f}")  # log(1 − 1/e)
         -0.4587
@@ -167,7 +167,7 @@ def log_gammaincc(a: ArrayLike, x: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_gammaincc(1.0, 1000.0):.4f}")  # Q(1, x) = e⁻ˣ
         -1000.0000
@@ -186,7 +186,7 @@ def log_betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_betainc(2.0, 1.0, 0.5):.4f}")  # log ¼
         -1.3863
@@ -205,7 +205,7 @@ def log_betaincc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_betaincc(2.0, 1.0, 0.5):.4f}")  # log ¾
         -0.2877
@@ -237,7 +237,7 @@ def t_logcdf(t: ArrayLike, df: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.t_logcdf(-1.0, 1.0):.4f}")  # log ¼
         -1.3863

@@ -88,7 +88,7 @@ def log_ndtr(x: ArrayLike) -> Array:
     Returns:
         An array shaped like `x`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_ndtr(0.0):.4f}")  # log ½
         -0.6931
@@ -108,7 +108,7 @@ def log_ndtr_between(lower: ArrayLike, upper: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_ndtr_between(-1.0, 1.0):.4f}")  # log 0.6827
         -0.3817
@@ -129,7 +129,7 @@ def ndtri_exp(log_p: ArrayLike) -> Array:
     Returns:
         An array shaped like `log_p`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.ndtri_exp(ap.special.log_ndtr(-50.0)):.4f}")
         -50.0000

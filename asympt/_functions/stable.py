@@ -92,7 +92,7 @@ def exprel(x: ArrayLike) -> Array:
     Returns:
         An array shaped like `x`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.exprel(0.0):.4f}")
         1.0000
@@ -109,7 +109,7 @@ def log1prel(x: ArrayLike) -> Array:
     Returns:
         An array shaped like `x`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log1prel(1.0):.4f}")  # log 2
         0.6931
@@ -128,7 +128,7 @@ def boxcox(x: ArrayLike, power: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.boxcox(9.0, 0.5):.4f}")
         4.0000
@@ -150,7 +150,7 @@ def inv_boxcox(y: ArrayLike, power: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.inv_boxcox(4.0, 0.5):.4f}")
         9.0000
@@ -170,7 +170,7 @@ def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.xlogy(0.0, 0.0):.4f}")
         0.0000
@@ -190,7 +190,7 @@ def xlog1py(x: ArrayLike, y: ArrayLike) -> Array:
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.xlog1py(0.0, -1.0):.4f}")
         0.0000
@@ -209,7 +209,7 @@ def softplus(x: ArrayLike) -> Array:
     Returns:
         An array shaped like `x`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.softplus(0.0):.4f}")  # log 2
         0.6931
@@ -228,7 +228,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
     Returns:
         An array shaped like `x`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log_sigmoid(0.0):.4f}")  # log ½
         -0.6931
@@ -246,7 +246,7 @@ def log1mexp(x: ArrayLike) -> Array:
     Returns:
         An array shaped like `x`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.log1mexp(-1e-20):.4f}")  # log 10⁻²⁰
         -46.0517
@@ -268,7 +268,7 @@ def standardize(bound: ArrayLike, location: ArrayLike, scale: ArrayLike) -> Arra
     Returns:
         An array of the arguments' broadcast shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.special.standardize(7.0, 1.0, 2.0):.4f}")
         3.0000

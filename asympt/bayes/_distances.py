@@ -89,7 +89,7 @@ def total_variation(first: Posterior, second: Posterior | WaldEstimate | None = 
     Returns:
         The distance, from 0 to 1.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> found = ap.bayes.posterior(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2)
@@ -153,7 +153,7 @@ def concentration(
         and `total_variation` from the normal limit tend to 0. So does `outside`, the posterior probability of being
         more than `radius` from `truth`, if those are given.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> table = ap.bayes.concentration(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2, sizes=[1, 3])

@@ -120,7 +120,7 @@ def posterior(
     Returns:
         A `Posterior`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> found = ap.bayes.posterior(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2)

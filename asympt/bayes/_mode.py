@@ -93,7 +93,7 @@ def laplace(
     Returns:
         A `Laplace`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> normal = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> found = ap.bayes.laplace(normal, [1.0, 2.0, 9.0], 0.0, lambda mu: -0.5 * mu**2)

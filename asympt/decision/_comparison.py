@@ -72,7 +72,7 @@ def deficiency(p: ArrayLike, q: ArrayLike) -> Deficiency:
     Returns:
         A float that also has the `kernel` that attains it and a proven `lower` bound.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(ap.decision.deficiency([[0.8, 0.2], [0.2, 0.8]], [[0.9, 0.1], [0.1, 0.9]]), 6)
         0.1
@@ -98,7 +98,7 @@ def le_cam_distance(p: ArrayLike, q: ArrayLike) -> float:
     Returns:
         The larger of the two deficiencies.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(ap.decision.le_cam_distance([[0.9, 0.1], [0.1, 0.9]], [[0.8, 0.2], [0.2, 0.8]]), 6)
         0.1
@@ -117,7 +117,7 @@ def is_sufficient(probs: ArrayLike, statistic: ArrayLike, *, tolerance: float = 
     Returns:
         True if the statistic is sufficient.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> two_tosses = [[0.25, 0.25, 0.25, 0.25], [0.04, 0.16, 0.16, 0.64]]
         >>> ap.decision.is_sufficient(two_tosses, [0, 1, 1, 2])
@@ -150,7 +150,7 @@ def standard_measure(probs: ArrayLike) -> StandardMeasure:
     Returns:
         The `points`, as rows, and their `weights`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> found = ap.decision.standard_measure([[0.75, 0.25], [0.25, 0.75]])
         >>> found.points.tolist(), found.weights.tolist()

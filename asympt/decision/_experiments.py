@@ -168,7 +168,7 @@ def experiment(model: Model, grid: Tree, *, n: int | None = None, covariates: Co
     Returns:
         An `Experiment`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> import jax.numpy as jnp
         >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))
@@ -224,7 +224,7 @@ def bayes_estimator(
     Returns:
         A function of a data set.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> import jax.numpy as jnp
         >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))

@@ -115,7 +115,7 @@ def efficiency_bound(functional: Callable[[Callable[..., Array]], Any], law: Law
         A result with the functional's `value`, the variance `bound` and its `error`. Its `influence(x)` is φ, and
         `along(score)` the bound within a submodel.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

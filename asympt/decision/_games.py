@@ -76,7 +76,7 @@ def table_risk(probs: ArrayLike, loss: ArrayLike, rule: ArrayLike) -> np.ndarray
     Returns:
         The risk at each parameter value.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.decision.table_risk([[1.0, 0.0], [0.5, 0.5]], [[0, 1], [1, 0]], [0, 1]).tolist()
         [0.0, 0.5]
@@ -106,7 +106,7 @@ def bayes_rule(probs: ArrayLike, loss: ArrayLike, prior: ArrayLike) -> Decision:
     Returns:
         A `Decision`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.decision.bayes_rule([[1.0, 0.0], [0.5, 0.5]], [[0, 1], [1, 0]], [0.5, 0.5]).risk
         0.25
@@ -132,7 +132,7 @@ def minimax(probs: ArrayLike, loss: ArrayLike) -> Decision:
     Returns:
         A `Decision`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> game = ap.decision.minimax([[1.0, 0.0], [0.5, 0.5]], [[0, 1], [1, 0]])
         >>> round(game.risk, 4), game.prior.round(4).tolist()

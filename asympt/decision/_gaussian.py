@@ -33,7 +33,7 @@ def gaussian_minimax(loss: Callable[[Any], Any], cov: ArrayLike = 1.0) -> Number
     Returns:
         The risk, as a float with an attribute `error`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(ap.decision.gaussian_minimax(abs), 4)  # √(2/π)
         0.7979
@@ -74,7 +74,7 @@ def local_distance(model: Model, theta0: Params, h: Tree, n: int, *, bins: int =
     Returns:
         The distance, as a float whose attribute `error` is the change from half as many bins.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> import jax.numpy as jnp
         >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))

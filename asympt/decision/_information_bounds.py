@@ -80,7 +80,7 @@ def cosine_prior(lower: Params, upper: Params) -> CosinePrior:
     Returns:
         A log-density of the parameters.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(float(ap.decision.cosine_prior(-1, 1)(0.5)), 4)  # log ½
         -0.6931
@@ -202,7 +202,7 @@ def van_trees(
     Returns:
         A result with the bound as `matrix`, its trace `value`, and the `error` of that.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -261,7 +261,7 @@ def local_minimax_bound(
     Returns:
         A result like that of `van_trees`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -252,7 +252,7 @@ def risk(
     Returns:
         A `RiskFunction`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> import jax.numpy as jnp
         >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))
@@ -297,7 +297,7 @@ def dominance(
         A result whose `verdict` is "first", "second", "neither" or "equal", with the risk functions `first` and
         `second` and their `difference`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> import jax.numpy as jnp
         >>> coin = ap.Model(lambda p, y: jnp.log(jnp.where(y == 1, p, 1 - p)), support=ap.finite([0, 1]))

@@ -179,7 +179,7 @@ def corrected_logistic(fit: Fit, *, gamma: float | None = None) -> CorrectedFit:
     Returns:
         A `CorrectedFit`.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> rng = np.random.default_rng(0)
         >>> data = {"x": rng.normal(size=(100, 10)), "y": rng.random(100) < 0.5}

@@ -79,7 +79,7 @@ def risk_of_test(
     Returns:
         A result with `risk`, `type_one` and `type_two`, each with its `…_mcse`.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> generate = lambda key, mu: mu + jax.random.normal(key)
         >>> round(ap.highdim.risk_of_test(lambda y: y > 1, generate, 0.0, [2.0, 3.0]).risk, 1)  # 2Φ(−1)
@@ -123,7 +123,7 @@ def sparse_means(n: int, beta: float, r: float) -> np.ndarray:
     Returns:
         A vector of length n.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.highdim.sparse_means(4, 0.5, 0.5).round(3).tolist()
         [1.177, 1.177, 0.0, 0.0]
@@ -147,7 +147,7 @@ def detection_boundary(beta: float, test: str = "optimal") -> float:
     Returns:
         The boundary in r.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.highdim.detection_boundary(0.625)
         0.125
@@ -215,7 +215,7 @@ def max_test(x: ArrayLike, *, two_sided: bool = False) -> Detection:
     Returns:
         The `statistic` and its `pvalue`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.highdim.max_test([-1.0, 0.0]).pvalue:.2f}")
         0.75
@@ -232,7 +232,7 @@ def chi2_test(x: ArrayLike) -> Detection:
     Returns:
         The `statistic` and its `pvalue`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.highdim.chi2_test([1.0, -1.0]).pvalue:.4f}")  # exp(−1)
         0.3679
@@ -254,7 +254,7 @@ def higher_criticism(x: ArrayLike, *, two_sided: bool = False) -> Detection:
     Returns:
         The `statistic` and its `pvalue`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.highdim.higher_criticism([1.2816, 0.0, 0.0, 0.0]).statistic:.2f}")  # 2·(0.25 − 0.1)/0.3
         1.00
@@ -276,7 +276,7 @@ def separation_rate(n: int, smoothness: float, *, dimension: int = 1) -> float:
     Returns:
         The order, without a constant.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(ap.highdim.separation_rate(100_000, 1.0), 6)
         0.01
@@ -295,7 +295,7 @@ def smooth_test(y: ArrayLike, smoothness: float) -> Detection:
     Returns:
         The `statistic` and its `pvalue`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(f"{ap.highdim.smooth_test([1.0, 1.0, 2.0, 2.0], 1.0).statistic:.1f}")  # (2² + 4²)/2
         10.0

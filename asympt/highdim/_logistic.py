@@ -113,7 +113,7 @@ def logistic_boundary(gamma: float, *, intercept: float = 0.0) -> float:
     Returns:
         The boundary in κ.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(ap.highdim.logistic_boundary(0.0), 6)
         0.5
@@ -156,7 +156,7 @@ def logistic_limit(kappa: float, gamma: float, *, intercept: float = 0.0) -> Log
     Returns:
         A `LogisticLimit`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(ap.highdim.logistic_limit(0.2, 5**0.5).alpha, 3)
         1.499

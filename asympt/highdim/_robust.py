@@ -111,7 +111,7 @@ def robust_limit(rho: Callable[[Any], Any], kappa: float, noise: Law | None = No
     Returns:
         A result with r² as `risk`, and the scale `c` of the proximal map.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(ap.highdim.robust_limit(lambda e: e**2, 0.2).risk, 4)
         0.25

@@ -30,7 +30,7 @@ def iv(
     Returns:
         `Moments` with the parameter `beta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.iv()
         >>> data = {"y": [1.0, 3.0, 7.0, 9.0], "x": [1, 2, 3, 4], "z": [1, 1, 1, 1]}
@@ -75,7 +75,7 @@ def ipw(y: ColumnName = "y", x: ColumnName = "x", *, treatment: ColumnName = "a"
     Returns:
         `Equations` with the parameters `propensity`, `mu0`, `mu1` and `ate`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.ipw()
         >>> data = {"y": [1.0, 3.0, 4.0, 6.0], "a": [0, 0, 1, 1], "x": [1, 1, 1, 1]}
@@ -110,7 +110,7 @@ def aipw(
     Returns:
         `Equations` with the parameters of `ipw`, and `beta0` and `beta1`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.aipw()
         >>> data = {"y": [1.0, 3.0, 4.0, 6.0], "a": [0, 0, 1, 1], "x": [1, 1, 1, 1]}

@@ -93,7 +93,7 @@ def normal(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyMod
     Returns:
         A model with the parameters `mu` or `beta`, and `sigma`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.normal()
         >>> fit = ap.fit(model, [1.0, 2.0, 3.0, 6.0], model.start)
@@ -113,7 +113,7 @@ def linear(y: ColumnName = "y", x: ColumnName = "x") -> ReadyModel:
     Returns:
         A model with the parameters `beta` and `sigma`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.linear()
         >>> data = {"y": [1.0, 3.0, 4.0, 6.0], "x": [[1, 0], [1, 0], [1, 1], [1, 1]]}
@@ -134,7 +134,7 @@ def laplace(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyMo
     Returns:
         A model with the parameters `mu` or `beta`, and `sigma`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.laplace()
         >>> fit = ap.fit(model, [1.0, 2.0, 3.0, 6.0, 20.0], model.start)
@@ -154,7 +154,7 @@ def cauchy(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyMod
     Returns:
         A model with the parameters `mu` or `beta`, and `sigma`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.cauchy()
         >>> fit = ap.fit(model, [1.0, 2.0, 4.0, 5.0], model.start)
@@ -175,7 +175,7 @@ def student_t(y: ColumnName | None = None, x: ColumnName | None = None, *, df: f
     Returns:
         A model with the parameters `mu` or `beta`, `sigma`, and `df` unless it is given.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.student_t(df=4)
         >>> fit = ap.fit(model, [1.0, 2.0, 4.0, 5.0], model.start)
@@ -237,7 +237,7 @@ def gamma(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyMode
     Returns:
         A model with the parameters `shape`, and `rate` or `beta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.gamma()
         >>> fit = ap.fit(model, [1.0, 2.0, 3.0, 6.0], model.start)
@@ -291,7 +291,7 @@ def weibull(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyMo
     Returns:
         A model with the parameters `shape`, and `scale` or `beta`.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> model = ap.models.weibull()
         >>> data = 2 * np.random.default_rng(0).weibull(3.0, 5000)
@@ -334,7 +334,7 @@ def beta(y: ColumnName | None = None) -> ReadyModel:
     Returns:
         A model with the parameters `a` and `b`.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> model = ap.models.beta()
         >>> data = np.random.default_rng(0).beta(2.0, 3.0, 5000)
@@ -405,7 +405,7 @@ def gev(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyModel:
     Returns:
         A model with the parameters `mu` or `beta`, `sigma` and `xi`.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> model = ap.models.gev()
         >>> data = np.random.default_rng(0).gumbel(2.0, 1.0, 5000)

@@ -99,7 +99,7 @@ def ar(order: int = 1, *, response: str | None = None) -> TimeSeries:
     Returns:
         A `Joint` with the parameters `const`, `phi` and `sigma`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.ar(1)
         >>> fit = ap.fit(model, [0.0, 0.0, 2.0, 2.0, 2.0, 0.0], model.start)
@@ -149,7 +149,7 @@ def garch(p: int = 1, q: int = 1, *, response: str | None = None) -> TimeSeries:
     Returns:
         A `Joint` with the parameters `mu`, `omega`, `alpha`, and `beta` unless `q` is 0.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> sorted(ap.models.garch(1, 1).start(np.array([0.1, -0.4, 0.3, 0.2])))
         ['alpha', 'beta', 'mu', 'omega']
@@ -263,7 +263,7 @@ def cox(time: str = "time", event: str = "event", x: str = "x", *, ties: Literal
     Returns:
         A `Joint` with the parameter `beta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.cox()
         >>> data = {"time": [1.0, 2.0, 3.0], "event": [1, 1, 1], "x": [[0.0], [1.0], [0.0]]}

@@ -91,7 +91,7 @@ def logistic(y: ColumnName = "y", x: ColumnName = "x", *, offset: ColumnName | N
     Returns:
         A model with the parameter `beta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.logistic()
         >>> data = {"y": [0, 1, 1, 1], "x": [1, 1, 1, 1]}
@@ -113,7 +113,7 @@ def probit(y: ColumnName = "y", x: ColumnName = "x", *, offset: ColumnName | Non
     Returns:
         A model with the parameter `beta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.probit()
         >>> data = {"y": [0, 1, 1, 1], "x": [1, 1, 1, 1]}
@@ -178,7 +178,7 @@ def poisson(y: ColumnName = "y", x: ColumnName = "x", *, offset: ColumnName | No
     Returns:
         A model with the parameter `beta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.poisson()
         >>> data = {"y": [1, 3, 5, 7], "x": [[1, 0], [1, 0], [1, 1], [1, 1]]}
@@ -209,7 +209,7 @@ def negative_binomial(y: ColumnName = "y", x: ColumnName = "x", *, offset: Colum
     Returns:
         A model with the parameters `beta` and `alpha`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.negative_binomial()
         >>> data = {"y": [0, 1, 2, 9], "x": [1, 1, 1, 1]}
@@ -259,7 +259,7 @@ def ordinal(
     Returns:
         A model with the parameters `beta` and `cuts`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.ordinal(3)
         >>> data = {"y": [0, 1, 2, 0, 1, 2], "x": [0, 0, 0, 1, 1, 1]}
@@ -308,7 +308,7 @@ def multinomial(levels: int | Sequence[float], y: ColumnName = "y", x: ColumnNam
     Returns:
         A model whose parameter `beta` is a matrix, with a column for each level but the first.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.multinomial(3)
         >>> data = {"y": [0, 1, 1, 2, 2, 2], "x": [1, 1, 1, 1, 1, 1]}

@@ -146,7 +146,7 @@ def design(formula: str, frame: DataLike, *, intercept: bool = True, context: Ma
     Returns:
         A `Data` that also keeps the frame's other columns, for weights, clusters and offsets.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> data = ap.models.design("score ~ arm", {"score": [1.0, 2.0, 4.0, 6.0], "arm": ["a", "a", "b", "b"]})
         >>> line = ap.LeastSquares(lambda beta, row: row["y"] - row["x"] @ beta)
@@ -185,7 +185,7 @@ def fit_formula(
     Returns:
         The `Fit`, with its coefficients named after the design's columns.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> frame = {"score": [1.0, 2.0, 4.0, 6.0], "arm": ["a", "a", "b", "b"]}
         >>> ap.models.fit_formula(ap.models.linear(), "score ~ arm", frame).labels

@@ -183,7 +183,7 @@ def censored(
     Returns:
         A model with the same parameters.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.censored(ap.models.weibull("time"), event="died")
         >>> data = {"time": [1.0, 2.0, 3.0], "died": [1, 1, 0]}
@@ -221,7 +221,7 @@ def truncated(
     Returns:
         A model with the same parameters.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.truncated(ap.models.weibull(), lower=1.0)
         >>> fit = ap.fit(model, [2.0, 3.0, 4.0], model.start, fixed={"shape": 1.0})
@@ -268,7 +268,7 @@ def tobit(y: ColumnName = "y", x: ColumnName = "x", *, lower: Limit = 0.0, upper
     Returns:
         A model with the parameters `beta` and `sigma`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.tobit(lower=0.0, upper=4.0)
         >>> data = {"y": [0.0, 1.0, 3.0, 4.0], "x": [1, 1, 1, 1]}

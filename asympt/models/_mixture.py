@@ -68,7 +68,7 @@ def normal_mixture(components: int = 2, y: ColumnName | None = None) -> ReadyMod
     Returns:
         A model whose parameters `weights`, `mu` and `sigma` are vectors.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.normal_mixture(2)
         >>> fit = ap.fit(model, [0.0, 1.0, 2.0, 20.0, 21.0, 22.0], model.start)

@@ -63,7 +63,7 @@ def quantile(tau: float = 0.5, y: ColumnName = "y", x: ColumnName = "x") -> Quan
     Returns:
         A `Criterion` with the parameter `beta`.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> model = ap.models.quantile(0.25)
         >>> data = {"y": np.arange(101.0), "x": np.ones(101)}
@@ -116,7 +116,7 @@ class Ker(_DensitySandwich):
 
     The width is c = (Φ⁻¹(τ + h) − Φ⁻¹(τ − h))·min(sd, IQR/1.34) of the residuals, with Hall and Sheather's h.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> model = ap.models.quantile(0.25)
         >>> data = {"y": np.arange(101.0), "x": np.ones(101)}
@@ -150,7 +150,7 @@ class Nid(_DensitySandwich):
 
     h is Hall and Sheather's bandwidth, and fᵢ is 0 where the two refitted quantiles meet or cross.
 
-    Example:
+    Examples:
         >>> import numpy as np, asympt as ap
         >>> model = ap.models.quantile(0.25)
         >>> data = {"y": np.arange(101.0), "x": np.ones(101)}

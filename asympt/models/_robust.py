@@ -31,7 +31,7 @@ def leverage_weights(x: ArrayLike) -> Array | np.ndarray:
     Returns:
         A vector of weights, for `mallows`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.models.leverage_weights([1.0, 2.0, 3.0, 4.0, 100.0]).round(2).tolist()
         [1.0, 1.0, 1.0, 1.0, 0.03]
@@ -88,7 +88,7 @@ def huber(y: ColumnName = "y", x: ColumnName = "x", *, k: float = 1.345, scale: 
     Returns:
         A `Criterion` with the parameters `beta`, and `sigma` unless `scale` is given.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.huber(k=1.5, scale=1.0)
         >>> data = {"y": [1.0, 2.0, 3.0, 100.0], "x": [1, 1, 1, 1]}
@@ -117,7 +117,7 @@ def mallows(
     Returns:
         A `Criterion` with the parameters `beta`, and `sigma` unless `scale` is given.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.mallows(k=1.5, scale=1.0)
         >>> data = {"y": [1.0, 2.0, 3.0, 100.0], "x": [1, 1, 1, 1], "w": [1, 1, 1, 0.5]}
@@ -151,7 +151,7 @@ def tukey(
     Returns:
         `Equations` with the parameters `beta` and `sigma`, or with `scale` a `Criterion` in `beta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> model = ap.models.tukey(scale=1.0)
         >>> data = {"y": [1.0, 2.0, 3.0, 100.0], "x": [1, 1, 1, 1]}

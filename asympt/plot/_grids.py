@@ -59,7 +59,7 @@ def across_grid(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> draw = lambda key, mu: mu + jax.random.normal(key, (10,))
         >>> study = ap.simulate(draw, {"mean": lambda y: y.mean()}, grid={"mu": [0.0, 1.0]}, reps=100)
@@ -126,7 +126,7 @@ def power_curve(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> draw = lambda key, mu: mu + jax.random.normal(key, (10,))
         >>> ax = ap.plot.power_curve(ap.simulate(draw, {"t": ap.t_test}, grid={"mu": [0.0, 1.0]}, reps=100))

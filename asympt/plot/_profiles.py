@@ -21,7 +21,7 @@ def profile(curve: ProfileCurve, *, ax: "Axes | None" = None) -> "Axes":
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> fit = ap.fit(ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2), [1.0, 2.0, 9.0], 0.0)
         >>> ax = ap.plot.profile(ap.profile_curve(fit, "theta"))
@@ -43,7 +43,7 @@ def contours(*regions: ProfileContour, ax: "Axes | None" = None) -> "Axes":
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> fit = ap.fit(ap.models.normal(), [1.0, 2.0, 3.0, 6.0], {"mu": 0.0, "sigma": 1.0})
         >>> ax = ap.plot.contours(ap.profile_contour(fit, ("mu", "sigma")))

@@ -90,7 +90,7 @@ def sampling_distribution(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> draw = lambda key: jax.random.normal(key, (10,))
         >>> study = ap.simulate(draw, {"mean": lambda y: y.mean()}, truth=0.0, reps=100)
@@ -150,7 +150,7 @@ def qq(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> draw = lambda key: jax.random.normal(key, (10,))
         >>> study = ap.simulate(draw, {"mean": lambda y: y.mean()}, truth=0.0, reps=100)
@@ -201,7 +201,7 @@ def coverage_zip(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> draw = lambda key: jax.random.normal(key, (10,))
         >>> mean = lambda y: ap.Estimate(y.mean(), cov=[[0.1]])

@@ -53,7 +53,7 @@ def risk_functions(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -79,7 +79,7 @@ def local_risk(risks: LocalRisk | Mapping[str, LocalRisk], *, ax: "Axes | None" 
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -107,7 +107,7 @@ def power_gap(gaps: PowerGap | Mapping[str, PowerGap], *, ax: "Axes | None" = No
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -145,7 +145,7 @@ def influence(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -181,7 +181,7 @@ def beside_simulation(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

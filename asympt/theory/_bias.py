@@ -108,7 +108,7 @@ def mle_bias(
     Returns:
         The bias, shaped like θ or like the value of `target`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -130,7 +130,7 @@ def bias_corrected(fit: Fit, target: Target = None) -> Estimate:
     Returns:
         An `Estimate`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

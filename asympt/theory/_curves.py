@@ -98,7 +98,7 @@ def criterion_curve(
     Returns:
         A `Curve`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -145,7 +145,7 @@ def rival_limits(problem: Problem, law: LawLike, inits: Sequence[Any]) -> list[L
     Returns:
         A `Limit` for each solution. Starts that fail are left out.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -226,7 +226,7 @@ def uniform_convergence(
     Returns:
         A `UniformConvergence`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

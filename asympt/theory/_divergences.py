@@ -128,7 +128,7 @@ def hellinger(p: Law, q: Law) -> Number:
     Returns:
         The distance, as a float with an attribute `error`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -151,7 +151,7 @@ def total_variation(p: Law, q: Law) -> Number:
     Returns:
         The distance, as a float with an attribute `error`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -175,7 +175,7 @@ def kl_divergence(p: Law, q: Law) -> Number:
     Returns:
         The divergence, as a float with an attribute `error`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -49,7 +49,7 @@ def convolution_bound(model: Model, theta: Params, target: Target = None, *, cov
     Returns:
         The `Limit` of an efficient estimator.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -90,7 +90,7 @@ def cramer_rao_bound(
     Returns:
         The covariance matrix, in the order of the flattened target.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -149,7 +149,7 @@ def efficient_score(
     Returns:
         An `EfficientScore`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> score = ap.theory.efficient_score(ap.models.normal(), {"mu": 0.0, "sigma": 2.0}, "mu")
         >>> score.information.round(6).tolist()
@@ -179,7 +179,7 @@ def relative_efficiency(a: Limit, b: Limit, parameter: str | Sequence[str] | Non
     Returns:
         The efficiency; NaN unless both results are `se_ok`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -92,7 +92,7 @@ def lan_expansion(model: Problem, theta0: Params, h: Shift, data: DataLike) -> E
     Returns:
         An `Expansion`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -200,7 +200,7 @@ def lan(
     Returns:
         A `LAN`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

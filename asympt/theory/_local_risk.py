@@ -58,7 +58,7 @@ def hodges(
     Returns:
         The new estimate, in the same shape.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> [float(ap.theory.hodges(mean, 16)) for mean in (0.25, 0.75)]
         [0.0, 0.75]
@@ -139,7 +139,7 @@ def minimax_bound(
     Returns:
         The bound, as a float with an attribute `error`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -189,7 +189,7 @@ def local_risk(
     Returns:
         A `LocalRisk`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -248,7 +248,7 @@ def limit_risk(
     Returns:
         A `LocalRisk`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -125,7 +125,7 @@ def optimal_b_robust(
     Returns:
         `Equations` for `ap.fit` or `limit`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

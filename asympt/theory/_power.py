@@ -126,7 +126,7 @@ def local_power(
     Returns:
         The power, as a float with an attribute `error`; for a list of shifts, an array of powers.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -162,7 +162,7 @@ def power_envelope(
     Returns:
         The power, as a float with an attribute `error`; for a list of shifts, an array of powers.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -205,7 +205,7 @@ def sample_size(
     Returns:
         The number of rows.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -108,7 +108,7 @@ def beside_simulation(
     Returns:
         A `Comparison`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -105,7 +105,7 @@ def qmd(model: Model, theta: Params, h: Shift = None, *, covariates: Covariates 
     Returns:
         A `QMD`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

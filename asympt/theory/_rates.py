@@ -39,7 +39,7 @@ def convergence_rate(study: Study, factor: str = "n", *, measure: str | None = N
         all sample sizes and `last_rate` to the two largest, each with its `…_mcse`; if they differ, n is too small for
         a power law.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> draw = lambda key, n: jax.random.uniform(key, (n,))
         >>> study = ap.simulate(draw, {"max": lambda y: y.max()}, truth=1.0, grid={"n": [10, 100]}, reps=1000)

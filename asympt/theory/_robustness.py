@@ -102,7 +102,7 @@ def gross_error_sensitivity(result: Limit, *, standardised: bool = False, over: 
     Returns:
         The supremum: infinite if IF is unbounded, and NaN if there is no IF.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -131,7 +131,7 @@ def is_b_robust(result: Limit, *, over: LawLike | None = None) -> bool:
     Returns:
         True if the sensitivity is finite.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -92,7 +92,7 @@ def score_roots(model: Model, theta: Params, *, n: int = 10**7) -> Roots:
     Returns:
         A `Roots`.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> cauchy = ap.Model(lambda mu, y: jax.scipy.stats.cauchy.logpdf(y, mu), support=ap.real)
         >>> round(ap.theory.score_roots(cauchy, 0.0).false_maxima, 2)

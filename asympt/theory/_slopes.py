@@ -96,7 +96,7 @@ def slope(
     Returns:
         The slope, as a float with an attribute `error`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
@@ -135,7 +135,7 @@ def pitman_efficiency(
     Returns:
         The efficiency, as a float with an attribute `error`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)

@@ -150,7 +150,7 @@ def third_lemma(
     Returns:
         A `LocalLimit`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> from jax.scipy.stats import norm
         >>> normal = ap.Model(lambda mu, y: norm.logpdf(y, mu), support=ap.real)
