@@ -12,4 +12,4 @@ nav:
   - Inference: [tests.md, bootstrap.md]
   - Simulation: [simulation-from-a-model.md, studies.md, scaling.md]
   - Theory: [theory.md, local-theory.md, decision.md, bayes.md, highdim.md]
-  - Reference: [coming-from.md, performance.md, limits.md, api.md, architecture.md, changelog.md]
+  - Reference: [coming-from.md, performance.md, calibration.md, limits.md, api.md, architecture.md, changelog.md]

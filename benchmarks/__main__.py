@@ -55,9 +55,18 @@ def _machine():
 
 
 def main():
+    if sys.argv[1:2] == ["calibration"]:
+        from .calibration import command
+
+        command.main(sys.argv[2:])
+        return
     suites = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
     on_cpu = jax.default_backend() == "cpu"
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="`python -m benchmarks calibration` checks errors and coverage instead, and has its own --help.",
+    )
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)} (default: all; on a GPU, studies)")
     parser.add_argument("--only", nargs="+", help="names of workloads within the suites")
     parser.add_argument("--peers", nargs="*", default=["jax", "python", "numba", "optimistix"] if on_cpu else ["jax"])
