@@ -278,6 +278,20 @@ def check(problem: Problem, data: Any, theta: Any) -> Checkup:
     The findings are `values` (rows that give NaN, and the likely cause), `derivatives` (against finite
     differences) and `identification` (directions with no effect); for a `Model` also `mass` (whether the density
     integrates to one) and `sampler` (whether it agrees with the density); and with `integrate` also `integrals`.
+
+    Args:
+        problem: What would be fitted.
+        data: The rows, in any form that `fit` takes.
+        theta: The parameters at which to look, shaped as for `init`.
+
+    Returns:
+        The findings. They print one to a line, and `ok` says that none failed.
+
+    Example:
+        >>> import asympt as ap
+        >>> twice = ap.Model(lambda t, y: -((y - t[0] - t[1]) ** 2))
+        >>> ap.check(twice, [1.0, 2.0, 4.0], [0.0, 0.0])["identification"].passed
+        False
     """
     if not is_eager():
         raise TypeError("`check` reports in words, so it cannot run under jit or in a study.")

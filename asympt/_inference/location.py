@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.special import betainc
+from jax.typing import ArrayLike
 
 from .._compiling.precision import EPS, require_float64
 from .._compiling.staging import is_traced, staged
@@ -79,23 +80,63 @@ def _signed_rank(x: Array, alternative: str) -> Test:
     return make_test("Signed-rank test", total / 2, np.nan, pvalue, _reason(x, jnp.any(x != 0)), alternative)
 
 
-def t_test(y: Any, centre: Any = 0.0, *, alternative: str = "two-sided") -> Test:
-    """Student's (1908) test that the mean is `centre`: √n·(ȳ − centre)/s, referred to t(n − 1)."""
+def t_test(y: ArrayLike, centre: ArrayLike = 0.0, *, alternative: str = "two-sided") -> Test:
+    """Student's (1908) test that the mean is `centre`: √n·(ȳ − centre)/s, referred to t(n − 1).
+
+    Args:
+        y: The values.
+        centre: Their mean under the null.
+        alternative: `"two-sided"`, `"greater"` or `"less"`.
+
+    Returns:
+        The statistic and its p-value.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(float(ap.t_test([1.0, 2.0, 3.0]).statistic) ** 2, 6)
+        12.0
+    """
     return announced(_t(_differences(y, centre, alternative), alternative))
 
 
-def sign_test(y: Any, centre: Any = 0.0, *, alternative: str = "two-sided") -> Test:
+def sign_test(y: ArrayLike, centre: ArrayLike = 0.0, *, alternative: str = "two-sided") -> Test:
     """The exact test that the median is `centre`: the number of values above it, referred to Binomial(m, ½).
 
     Values equal to `centre` are left out, and m counts the others. Dixon and Mood (1946).
+
+    Args:
+        y: The values.
+        centre: Their median under the null.
+        alternative: `"two-sided"`, `"greater"` or `"less"`.
+
+    Returns:
+        The statistic and its p-value.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(float(ap.sign_test([1.0, 2.0, 3.0]).pvalue), 6)
+        0.25
     """
     return announced(_sign(_differences(y, centre, alternative), alternative))
 
 
-def signed_rank_test(y: Any, centre: Any = 0.0, *, alternative: str = "two-sided") -> Test:
+def signed_rank_test(y: ArrayLike, centre: ArrayLike = 0.0, *, alternative: str = "two-sided") -> Test:
     """Wilcoxon's (1945) test of symmetry about `centre`: the sum of the ranks of |y − centre| where y > centre.
 
     Ties share their mean rank, and values equal to `centre` are left out. The p-value is exact, given the ties,
     for up to 50 values, and beyond that from the normal approximation without a continuity correction.
+
+    Args:
+        y: The values.
+        centre: Their centre of symmetry under the null.
+        alternative: `"two-sided"`, `"greater"` or `"less"`.
+
+    Returns:
+        The statistic and its p-value.
+
+    Example:
+        >>> import asympt as ap
+        >>> round(float(ap.signed_rank_test([-1.0, 2.0, 3.0]).pvalue), 6)
+        0.5
     """
     return announced(_signed_rank(_differences(y, centre, alternative), alternative))

@@ -220,7 +220,22 @@ class Study:
 
 
 def load_study(path: str | os.PathLike[str]) -> Study:
-    """Opens a file from `Study.save`, or the replicates that are finished in a checkpoint's folder."""
+    """Opens a file from `Study.save`, or the replicates that are finished in a checkpoint's folder.
+
+    Args:
+        path: The file or the folder.
+
+    Returns:
+        The study, without its code, so that `data` is not available.
+
+    Example:
+        >>> import tempfile, jax, asympt as ap
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     draw = lambda key: jax.random.normal(key, (5,))
+        ...     _ = ap.simulate(draw, {"mean": jax.numpy.mean}, reps=10, checkpoint=folder)
+        ...     ap.load_study(folder).estimates["mean"].shape
+        (10, 1)
+    """
     path = Path(path).expanduser()
     if not path.is_dir():
         results, seed, seconds = load_results(path)

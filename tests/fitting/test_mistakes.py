@@ -104,6 +104,7 @@ def test_index_past_the_end_is_refused(problem, where):
         ap.fit(problem, CODED, np.zeros(2))
 
 
+@pytest.mark.filterwarnings("ignore:Some parameters have no variance")
 def test_index_past_the_end_may_go_unused():
     guarded = ap.Criterion(lambda t, r: -((r["y"] - jnp.where(r["g"] < 2, t[r["g"]], 0.0)) ** 2))
     np.testing.assert_allclose(ap.fit(guarded, CODED, np.zeros(2)).params, Y[:2])
