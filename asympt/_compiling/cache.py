@@ -87,7 +87,7 @@ def clear_caches() -> None:
     Results never depend on asympt's cache, so this is only needed to give memory back, or to make JAX trace again a
     function of yours that is itself under `jax.jit`. Fits and studies that exist stay usable.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ap.clear_caches()
     """

@@ -41,7 +41,7 @@ class Cluster(Robust):
         *more_ids: Further ways of clustering.
         correction: The small-sample factor.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0, cov=ap.Cluster([0, 0, 1, 1]))

@@ -80,7 +80,7 @@ class HAC(Robust):
         kernel: How the weight falls with the lag.
         adjust: Whether to multiply by n/(n − k).
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0, cov=ap.HAC(1))

@@ -279,7 +279,7 @@ def fit_batches(
     Returns:
         An `Estimate` that also has `n`, `loglik` and `passes`. It keeps no data, so it cannot be used in tests.
 
-    Example:
+    Examples:
         >>> fit = ap.fit_batches(ap.LeastSquares(lambda mu, y: y - mu), [[1.0, 2.0], [3.0, 6.0]], 0.0)
         >>> fit.n, round(float(fit.params), 6)
         (4, 3.0)

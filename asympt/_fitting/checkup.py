@@ -287,7 +287,7 @@ def check(problem: Problem, data: Any, theta: Any) -> Checkup:
     Returns:
         The findings. They print one to a line, and `ok` says that none failed.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> twice = ap.Model(lambda t, y: -((y - t[0] - t[1]) ** 2))
         >>> ap.check(twice, [1.0, 2.0, 4.0], [0.0, 0.0])["identification"].passed

@@ -115,7 +115,7 @@ class WaldEstimate(Record):
         Returns:
             An `Estimate` of g(θ).
 
-        Example:
+        Examples:
             >>> import asympt as ap
             >>> print(f"{ap.Estimate(3.0, se=0.5).transform(lambda t: t**2).se:.1f}")
             3.0
@@ -183,7 +183,7 @@ class Estimate(WaldEstimate):
         df: Degrees of freedom, if intervals are to use t.
         status: A `Status`, to say why the estimate or its errors are not valid.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> print(ap.Estimate(1.0, se=0.5).confint().round(2))
         [[0.02 1.98]]

@@ -51,7 +51,7 @@ def fit(
     Returns:
         A `Fit`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
@@ -85,7 +85,7 @@ def multistart(
     Returns:
         A `Fit`, whose `optima()` lists all that were found. Among roots of equations it has the earliest start's.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> import jax.numpy as jnp
         >>> cauchy = ap.Model(lambda mu, y: -jnp.log1p((y - mu) ** 2))

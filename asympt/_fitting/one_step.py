@@ -105,7 +105,7 @@ def one_step(
     Returns:
         A `Fit` at the point where the last step lands.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> print(f"{ap.one_step(mean, [1.0, 2.0, 3.0, 6.0], 2.5).params:.2f}")

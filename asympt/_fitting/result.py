@@ -109,7 +109,7 @@ class Fit(WaldEstimate):
     says whether the estimate is valid, `se_ok` whether all of its Wald errors are, and `status` why not. An error
     that is not valid is NaN, and `message` names its parameter.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> fit = ap.fit(ap.LeastSquares(lambda mu, y: y - mu), [1.0, 2.0, 3.0, 6.0], 0.0)
         >>> print(f"{fit.params:.3f} {fit.se:.3f} {fit.status.name}")

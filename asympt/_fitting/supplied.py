@@ -128,7 +128,7 @@ def fit_at(
     Returns:
         A `Fit` at `theta`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> print(f"{ap.fit_at(mean, [1.0, 2.0, 3.0, 6.0], 3.0).se:.2f}")

@@ -21,7 +21,7 @@ class Frequency(Weights):
     Args:
         w: A column name, or a non-negative number for every row.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
         >>> fit = ap.fit(mean, [1.0, 2.0, 6.0], 0.0, weights=ap.Frequency([1, 2, 3]))
@@ -36,7 +36,7 @@ class Sampling(Weights):
     Args:
         w: A column name, or a non-negative number for every row.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.LeastSquares(lambda mu, y: y - mu)
         >>> fit = ap.fit(mean, [1.0, 2.0, 6.0], 0.0, weights=ap.Sampling([1, 2, 3]))

@@ -74,7 +74,7 @@ def simultaneous_band(estimate: WaldEstimate, level: float = 0.95) -> Band:
     Returns:
         A `Band`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> band = ap.simultaneous_band(ap.Estimate([0.0, 0.0], cov=[[1.0, 0.0], [0.0, 1.0]]))
         >>> print(f"{band.critical:.2f}")

@@ -161,7 +161,7 @@ def bootstrap(
     Returns:
         A `Bootstrap`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)

@@ -85,7 +85,7 @@ def bootstrap_test(
     Returns:
         A `BootstrapTest`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2 - 0.9189385332046727, support=ap.real)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)

@@ -125,7 +125,7 @@ def hausman_test(first: Fit, second: Fit, names: Sequence[str] | str | None = No
     Returns:
         A `Test`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> data = {"a": [1.0, 2.0, 3.0, 6.0], "b": [2.0, 2.0, 5.0, 7.0]}
         >>> first = ap.fit(ap.Model(lambda mu, row: -0.5 * (row["a"] - mu) ** 2), data, 0.0)
@@ -193,7 +193,7 @@ def vuong_test(first: Fit, second: Fit, *, correction: str = "none", alternative
     Returns:
         A `Test`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> data = {"a": [1.0, 2.0, 3.0, 6.0], "b": [2.0, 2.0, 5.0, 7.0]}
         >>> first = ap.fit(ap.Model(lambda mu, row: -0.5 * (row["a"] - mu) ** 2), data, 0.0)
@@ -229,7 +229,7 @@ def compare(fits: Mapping[str, WaldEstimate] | Sequence[WaldEstimate]) -> Report
     Returns:
         A `Report`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> "(0.5)" in str(ap.compare({"mine": ap.Estimate(1.0, se=0.5)}))
         True

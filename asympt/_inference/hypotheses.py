@@ -238,7 +238,7 @@ def wald_test(fit: WaldEstimate, null: Any, *, alternative: str = "two-sided") -
     Returns:
         A `Test`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
@@ -273,7 +273,7 @@ def score_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
     Returns:
         A `Test`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
@@ -301,7 +301,7 @@ def lr_test(fit: Fit, null: Any, *, alternative: str = "two-sided") -> Test:
     Returns:
         A `Test`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)

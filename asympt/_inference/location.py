@@ -91,7 +91,7 @@ def t_test(y: ArrayLike, centre: ArrayLike = 0.0, *, alternative: str = "two-sid
     Returns:
         The statistic and its p-value.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(float(ap.t_test([1.0, 2.0, 3.0]).statistic) ** 2, 6)
         12.0
@@ -112,7 +112,7 @@ def sign_test(y: ArrayLike, centre: ArrayLike = 0.0, *, alternative: str = "two-
     Returns:
         The statistic and its p-value.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(float(ap.sign_test([1.0, 2.0, 3.0]).pvalue), 6)
         0.25
@@ -134,7 +134,7 @@ def signed_rank_test(y: ArrayLike, centre: ArrayLike = 0.0, *, alternative: str 
     Returns:
         The statistic and its p-value.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(float(ap.signed_rank_test([-1.0, 2.0, 3.0]).pvalue), 6)
         0.5

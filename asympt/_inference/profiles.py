@@ -140,7 +140,7 @@ def profile_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Arr
     Returns:
         The lower and the upper end.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
@@ -183,7 +183,7 @@ def score_interval(fit: Fit, of: Any, level: float = 0.95) -> tuple[Array, Array
     Returns:
         The lower and the upper end.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
@@ -251,7 +251,7 @@ def profile_curve(fit: Fit, of: Any, values: Any = None, *, points: int = 41, le
     Returns:
         A `ProfileCurve`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> mean = ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2)
         >>> fit = ap.fit(mean, [1.0, 2.0, 3.0, 6.0], 0.0)
@@ -320,7 +320,7 @@ def profile_contour(fit: Fit, of: Any, level: float = 0.95, *, points: int = 64)
     Returns:
         A `ProfileContour`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> means = ap.Model(lambda mu, y: -0.5 * ((y - mu) ** 2).sum())
         >>> fit = ap.fit(means, [[0.0, 1.0], [2.0, 3.0]], [0.0, 0.0])

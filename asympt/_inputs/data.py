@@ -274,7 +274,7 @@ class Data:
         **vectors: For each new name, the list of columns to gather. The number 1 stands for a column of ones, named
             `const`. A single name in place of a list gives that column a second name.
 
-    Example:
+    Examples:
         >>> data = ap.Data({"age": [20, 30, 40], "score": [1.0, 3.0, 2.0]}, x=[1, "age"], y="score")
         >>> line = ap.LeastSquares(lambda theta, row: row["y"] - row["x"] @ theta["beta"])
         >>> ap.fit(line, data, {"beta": np.zeros(2)}).labels

@@ -144,7 +144,7 @@ def interval(lo: ArrayLike, hi: ArrayLike) -> Interval:
     Returns:
         A domain, for a problem's `constraints` or a model's `support`.
 
-    Example:
+    Examples:
         >>> ap.interval(0, 1)
         interval(0, 1)
     """
@@ -162,7 +162,7 @@ def finite(values: ArrayLike | Iterable[float]) -> Finite:
     Returns:
         A domain for a model's `support`. Joined to an interval with `|`, it gives that interval point masses.
 
-    Example:
+    Examples:
         >>> ap.finite(range(3)).values.tolist()
         [0.0, 1.0, 2.0]
         >>> hurdle = ap.positive | ap.finite([0])

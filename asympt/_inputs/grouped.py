@@ -70,7 +70,7 @@ class Grouped(Data):
     Attributes:
         labels: The id of each group, in the order of the new rows.
 
-    Example:
+    Examples:
         >>> panel = ap.Grouped({"id": [1, 1, 2, 3], "y": [1.0, 2.0, 3.0, 6.0]}, by="id")
         >>> pooled = ap.Criterion(lambda mu, row: -jnp.sum(jnp.where(row["mask"], (row["y"] - mu) ** 2, 0)))
         >>> fit = ap.fit(pooled, panel, 0.0)

@@ -173,7 +173,7 @@ def integrate(log_integrand: Callable[[Array], Any], scale: Any = 1.0, *, nodes:
     Returns:
         The log of the integral. It can be differentiated in `scale` and in all that the integrand reads.
 
-    Example:
+    Examples:
         >>> round(float(ap.integrate(lambda b: b, 2.0)), 6)  # log E exp(b) is half the variance
         2.0
     """

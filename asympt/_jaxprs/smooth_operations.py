@@ -4,6 +4,7 @@ Anything that is not listed here is not taken for smooth. So a list that is out 
 """
 
 import os
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -46,7 +47,9 @@ _SMOOTH_FUNCTIONS = [
         (_JAX, "numpy/linalg.py", ["solve", "det", "inv", "cholesky"]),
         (_JAX, "scipy/linalg.py", ["solve", "det", "inv", "cholesky", "expm"]),
         (_PACKAGE, "_functions/", [""]),
+        (_PACKAGE, "_integration/", [""]),
         (_PACKAGE, "models/_robust.py", [""]),
+        (_PACKAGE, "theory/_optimal_robust.py", [""]),
         (_PACKAGE, "", ["_smooth_"]),
     ]
 ]
@@ -58,7 +61,7 @@ def _library_frames(eqn: JaxprEqn) -> list[tuple[str, str]]:
     if eqn.primitive.name == "custom_jvp_call":
         function, _, place = str(opened(eqn.params["call_jaxpr"]).debug_info.func_src_info).partition(" at ")
         frames.append((place, function))
-    traceback = eqn.source_info.traceback
+    traceback: Any = eqn.source_info.traceback
     for frame in [] if traceback is None else traceback.frames:
         # Beyond the start of a trace lies whichever caller came first, because JAX reuses traces.
         if not frame.file_name.startswith((_JAX, _PACKAGE)) or "trace_to_jaxpr" in frame.function_name:
@@ -78,7 +81,7 @@ def is_part_of_smooth_function(eqn: JaxprEqn) -> bool:
 def is_ours(eqn: JaxprEqn) -> bool:
     """Whether this package, and not the user, called the operation."""
     callers = (file for file, _ in _library_frames(eqn) if not file.startswith(_JAX))
-    return next(callers, "").startswith(tuple(_PACKAGE + folder for folder in ("models", "_jaxprs", "_inference")))
+    return next(callers, "").startswith(_PACKAGE)
 
 
 def is_interpolation(eqn: JaxprEqn) -> bool:

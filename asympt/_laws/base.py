@@ -89,7 +89,7 @@ class Law(Record):
 
     Laws come from `Model.at`, and from functions of `asympt.theory`.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> normal = ap.Model(lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu), support=ap.real)
         >>> mixture = 0.9 * normal.at(0.0) + 0.1 * normal.at(5.0)
@@ -386,7 +386,7 @@ def empirical(data: DataLike) -> Points:
     Returns:
         A `Law`.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> round(float(ap.theory.empirical([1.0, 2.0, 6.0]).expect(lambda y: y).value), 6)
         3.0

@@ -58,7 +58,7 @@ class ExponentialFamily(Model):
         support: as for `Model`.
         sample: as for `Model`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, asympt as ap
         >>> poisson = ap.ExponentialFamily(lambda y: y, jnp.exp)
         >>> float(poisson.mean(0.0))

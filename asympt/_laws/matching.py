@@ -68,7 +68,7 @@ def method_of_moments(model: Model, functions: Any, **options: Any) -> Moments:
     Returns:
         A problem for `ap.fit`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, asympt as ap
         >>> model = ap.Model(lambda rate, y: jnp.log(rate) - rate * y, constraints=ap.positive, support=ap.positive)
         >>> problem = ap.method_of_moments(model, lambda y: y**2)
@@ -111,7 +111,12 @@ def _squared_gaps(source: Any, theta: Any, data: Any, weights: Array) -> Array:
     below, through = (jnp.searchsorted(ordered, data, side) for side in ("left", "right"))
     shares = jnp.append(0.0, jnp.cumsum(weights[order])) / jnp.sum(weights)
     if isinstance(source, Model):
-        fitted = _distribution_function(source, theta, ordered)[below]
+
+        def _smooth_distribution_function() -> Array:
+            """A kink of the density is none of its integral, which the name tells the proof of smoothness."""
+            return _distribution_function(source, theta, ordered)
+
+        fitted = jax.jit(_smooth_distribution_function)()[below]
     else:
         fitted = jax.vmap(lambda y: jnp.reshape(source(theta, y), ()))(data)
     return -((fitted - (shares[below] + shares[through]) / 2) ** 2)
@@ -127,7 +132,7 @@ class MinimumDistance(Problem):
         model: a continuous `Model` with a `support`, or a distribution function `cdf(theta, y)`, which is quicker.
         constraints: as for `Model`; by default the model's own.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> problem = ap.MinimumDistance(lambda mu, y: jax.nn.sigmoid(y - mu))
         >>> round(float(ap.fit(problem, [1.0, 2.0, 3.0], 1.5).params), 4)

@@ -25,7 +25,7 @@ class Model(Problem):
         sample: `sample(key, theta)`, or with `response` `sample(key, theta, row)`, draws one observation. If it is
             given, it is used for simulation.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, asympt as ap
         >>> model = ap.Model(lambda rate, y: jnp.log(rate) - rate * y, constraints=ap.positive, support=ap.positive)
         >>> round(float(ap.fit(model, [1.0, 2.0, 3.0, 2.0], 1.0).params), 6)
@@ -72,7 +72,7 @@ class Model(Problem):
         Returns:
             `n` independent observations, or the data set with the response drawn given the other columns.
 
-        Example:
+        Examples:
             >>> import jax, asympt as ap
             >>> model = ap.Model(lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu), support=ap.real)
             >>> model.simulate(jax.random.key(0), 1.0, 5).shape
@@ -91,7 +91,7 @@ class Model(Problem):
         Returns:
             A `Law`, which keeps the model's functions as they are now.
 
-        Example:
+        Examples:
             >>> import jax, asympt as ap
             >>> model = ap.Model(lambda mu, y: jax.scipy.stats.norm.logpdf(y, mu), support=ap.real)
             >>> round(float(model.at(1.0).expect(lambda y: y**2).value), 6)

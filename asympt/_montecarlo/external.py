@@ -34,7 +34,7 @@ class External:
     Args:
         function: takes one data set, and returns the estimate.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, asympt as ap
         >>> trimmed = ap.External(lambda y: np.sort(y)[2:-2].mean())
         >>> study = ap.simulate(lambda key: jax.random.normal(key, (20,)), {"trimmed": trimmed}, reps=10)

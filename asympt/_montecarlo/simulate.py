@@ -197,7 +197,7 @@ def simulate(
     Returns:
         A `Study`, whose `summary()` has the bias, spread, coverage and power, each with its Monte Carlo error.
 
-    Example:
+    Examples:
         >>> import jax, asympt as ap
         >>> generate = lambda key, n: jax.random.normal(key, (n,))
         >>> study = ap.simulate(generate, {"mean": lambda y: y.mean()}, reps=4000, truth=0.0, grid={"n": [25, 100]})

@@ -228,7 +228,7 @@ def load_study(path: str | os.PathLike[str]) -> Study:
     Returns:
         The study, without its code, so that `data` is not available.
 
-    Example:
+    Examples:
         >>> import tempfile, jax, asympt as ap
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     draw = lambda key: jax.random.normal(key, (5,))

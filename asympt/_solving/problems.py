@@ -51,7 +51,7 @@ class Criterion(Problem):
         m: The function of (theta, row) that is maximised.
         constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> fit = ap.fit(ap.Criterion(lambda mu, y: -((y - mu) ** 2)), [1.0, 2.0, 3.0, 6.0], 0.0)
         >>> print(f"{fit.params:.3f} {fit.se:.3f}")
@@ -73,7 +73,7 @@ class LeastSquares(Problem):
         residual: A function of (theta, row).
         constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> fit = ap.fit(ap.LeastSquares(lambda mu, y: y - mu), [1.0, 2.0, 3.0, 6.0], 0.0, cov="classical")
         >>> print(f"{fit.params:.3f} {fit.se:.3f}")
@@ -97,7 +97,7 @@ class Equations(Problem):
         psi: A function of (theta, row).
         constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> fit = ap.fit(ap.Equations(lambda mu, y: y - mu), [1.0, 2.0, 3.0, 6.0], 0.0)
         >>> print(f"{fit.params:.3f} {fit.se:.3f}")
@@ -151,7 +151,7 @@ class Moments(Problem):
         centred: Whether the moments' covariance is taken about their means.
         instruments: What the residual is uncorrelated with.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> common = ap.Moments(lambda mu, row: (row["a"] - mu, row["b"] - mu), steps=1)
         >>> fit = ap.fit(common, {"a": [1.0, 2.0, 6.0], "b": [5.0, 3.0, 7.0]}, 0.0)
@@ -205,7 +205,7 @@ class Joint(Problem):
         terms: A function of (theta, data), or of (theta, data, weights), that gives a vector of terms.
         constraints: A domain such as `ap.positive`, or a pytree of domains by parameter.
 
-    Example:
+    Examples:
         >>> import asympt as ap
         >>> ar1 = ap.Joint(lambda phi, y: -0.5 * (y[1:] - phi * y[:-1]) ** 2)
         >>> fit = ap.fit(ar1, [2.0, 1.0, 2.0, 0.0], 0.0)
