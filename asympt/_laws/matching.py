@@ -26,6 +26,16 @@ def _require_support(model: Any, what: str) -> None:
         raise ValueError(f"{what} integrates the density, so the model needs the `support` of a single response.")
 
 
+def _integral(compute: Callable[[], Array]) -> Array:
+    """`compute()`. A kink of a density is none of its integral, which the name tells the proof of smoothness."""
+
+    def _smooth_integral() -> Array:
+        return compute()
+
+    result: Array = jax.jit(_smooth_integral)()
+    return result
+
+
 def _covariates(model: Model, functions: Callable[..., Any], theta: Any, row: Any) -> Any:
     """The row as a design of one row. Columns that nothing reads are zeros, so that they need not be numbers."""
 
@@ -47,7 +57,7 @@ def _moment_gaps(model: Model, functions: Callable[..., Any], theta: Any, row: A
     def flat(row: Any) -> Array:
         return ravel_pytree(functions(row))[0].astype(float)
 
-    return flat(row) - law.expect(flat).value
+    return flat(row) - _integral(lambda: law.expect(flat).value)
 
 
 def _each(functions: tuple[Callable[..., Any], ...], row: Any) -> list[Any]:
@@ -111,12 +121,7 @@ def _squared_gaps(source: Any, theta: Any, data: Any, weights: Array) -> Array:
     below, through = (jnp.searchsorted(ordered, data, side) for side in ("left", "right"))
     shares = jnp.append(0.0, jnp.cumsum(weights[order])) / jnp.sum(weights)
     if isinstance(source, Model):
-
-        def _smooth_distribution_function() -> Array:
-            """A kink of the density is none of its integral, which the name tells the proof of smoothness."""
-            return _distribution_function(source, theta, ordered)
-
-        fitted = jax.jit(_smooth_distribution_function)()[below]
+        fitted = _integral(lambda: _distribution_function(source, theta, ordered))[below]
     else:
         fitted = jax.vmap(lambda y: jnp.reshape(source(theta, y), ()))(data)
     return -((fitted - (shares[below] + shares[through]) / 2) ** 2)

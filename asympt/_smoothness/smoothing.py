@@ -16,6 +16,8 @@ from .switches import Inputs, Switches
 
 # A gap of exactly 0 is moved by this share of the width, because the formulas below divide by it.
 _OFF_ZERO = 1e-9
+# A jump is rounded off centre. A median would otherwise land on its row, where rounding would choose the row's score.
+_OFF_CENTRE = 0.1
 
 
 def _rounded_sign(t: Array) -> Array:
@@ -46,7 +48,8 @@ def smoothed_trace(switches: Switches, term: Callable[[Array], Array] | None, ma
     def side(number: int, gap: Array, sharp: Array, width: Array) -> Array:
         result = sharp
         if number not in switches.walls:
-            soft = 0.5 + 0.5 * rounded(gap * (1 / jnp.where(width > 0, width, 1.0)) + _OFF_ZERO)
+            shift = _OFF_ZERO if maximises else jnp.where(is_zero(gap), 0.0, _OFF_CENTRE)
+            soft = 0.5 + 0.5 * rounded(gap * (1 / jnp.where(width > 0, width, 1.0)) + shift)
             # A gap that the data hold at 0, as a mask does, must keep its side however small the width.
             soft = soft + jnp.where(is_zero(gap), sharp - 0.5, 0.0)
             result = jnp.where((width > 0) & jnp.isfinite(gap), soft, sharp)

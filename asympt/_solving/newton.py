@@ -124,7 +124,9 @@ def _examine(task: Task, passes: Passes, plan: _Plan, state: _State) -> _Trial:
         distance = jnp.abs(jnp.sum(step * score)) / scale
         steady = jnp.all(jnp.abs(diagonal(inverse - best.inverse)) <= drift * diagonal(inverse))
     else:
-        unit = jnp.sqrt(matmul(inverse**2, sums.spread)) + limits.LEAST_ERROR * jnp.abs(z) + 1e-150
+        # A rounded jump is far narrower than any error, and must be resolved all the same.
+        least = 0.0 if plan.smoothed else limits.LEAST_ERROR
+        unit = jnp.sqrt(matmul(inverse**2, sums.spread)) + least * jnp.abs(z) + 1e-150
         distance = jnp.sum((step / unit) ** 2)
         steady = jnp.all(matmul((inverse - best.inverse) ** 2, sums.spread) <= (drift * unit) ** 2)
     point = _Point(z, value, score, inverse, step, unit, distance, inflation < limits.FAST_INFLATION)

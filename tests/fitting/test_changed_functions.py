@@ -165,10 +165,10 @@ def test_large_arrays_and_tracers_are_arguments_and_bounds_are_not():
 def test_an_optimiser_is_known_by_its_step():
     rate = argparse.Namespace(value=0.1)
     scheduled = optax.sgd(lambda step: rate.value)
-    before = as_optimiser(scheduled)
-    assert before == as_optimiser(optax.sgd(lambda step: 0.1))
+    before = as_optimiser(scheduled, 2)
+    assert before == as_optimiser(optax.sgd(lambda step: 0.1), 2)
     rate.value = 0.2
-    assert before != as_optimiser(scheduled)
+    assert before != as_optimiser(scheduled, 2)
 
 
 def test_a_repeated_study_or_bootstrap_neither_compiles_nor_traces_the_solver(monkeypatch):

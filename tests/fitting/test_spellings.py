@@ -143,6 +143,19 @@ def test_ties_withhold_the_errors_where_they_matter(digits, status):
     assert fit.status == status and fit.ok and np.isnan(fit.se).all() == (status == ap.Status.TIES)
 
 
+def test_a_kink_before_a_loop_of_unknown_length():
+    def root(a):
+        return jax.lax.while_loop(lambda x: jnp.abs(x * x - a) > 1e-14 * a, lambda x: (x + a / x) / 2, a)
+
+    y = DATA["y"][:301]
+    looped, plain = (
+        ap.fit(ap.Criterion(lambda t, y, root=root: -root(1 + jnp.abs(y - t))), y, np.median(y))
+        for root in (root, jnp.sqrt)
+    )
+    assert abs(looped.params - plain.params) < 0.3 * plain.se
+    assert_allclose(looped.se, plain.se, rtol=0.3)
+
+
 def test_operations_without_a_rule_are_measured_by_differences():
     """Jaeckel's rank regression sorts all of the residuals. Its variance is π/3 times that of least squares."""
     scores = np.sqrt(12) * (np.arange(1, N + 1) / (N + 1) - 0.5)
