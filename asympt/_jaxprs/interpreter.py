@@ -62,6 +62,7 @@ def rewrite(value: T, change: Callable[[JaxprEqn], JaxprEqn]) -> T:
         found = found.replace(eqns=[change(eqn) for eqn in inner])
     elif isinstance(found, ClosedJaxpr):
         found = found.replace(jaxpr=rewrite(found.jaxpr, change))
-    elif type(found) is tuple:
-        found = tuple(rewrite(item, change) for item in found)
+    elif isinstance(found, tuple) and any(isinstance(item, Jaxpr | ClosedJaxpr) for item in found):
+        # The parts of `custom_linear_solve` are a named tuple.
+        found = getattr(found, "_make", tuple)(rewrite(item, change) for item in found)
     return found  # type: ignore[no-any-return]

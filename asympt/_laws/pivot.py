@@ -40,9 +40,12 @@ def _reads_row(node: Node, except_through: Collection[Node]) -> bool:
 
 
 def _sign_tests(graph: Graph, moving: set[Node]) -> dict[Node, Any]:
-    """Comparisons of y with 0, and their values for a positive y."""
+    """Comparisons of y with 0 and of |log y| with ∞, and their values for a positive y."""
     tests = [n for n in moving if n.op in COMPARISONS and graph.zero in n.args and any(a.op == "input" for a in n.args)]
-    return {n: graph.apply(n.op, *(a if a is graph.zero else graph.one for a in n.args)).detail for n in tests}
+    values = {n: graph.apply(n.op, *(a if a is graph.zero else graph.one for a in n.args)).detail for n in tests}
+    sizes = {graph.apply("abs", n) for n in moving if n.op == "log" and n.args[0].op == "input"}
+    infinite = lambda n: any(a.op == "constant" and a.detail == np.inf for a in n.args)
+    return values | {n: False for n in moving if n.op == "eq" and sizes.intersection(n.args) and infinite(n)}
 
 
 def _summands(graph: Graph, node: Node, factor: Node, moving: set[Node], known: Any) -> list[tuple[Node, Node]]:

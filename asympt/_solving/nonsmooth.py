@@ -117,7 +117,9 @@ def _is_peak(task: Task, value: Array, last: Task) -> Array:
     return settled & (inflation < 1e15) & (score @ inverse @ score < 1e-6 * scale)
 
 
-def _assess(task: Task, u: Array, at_bound: Array, found: Roughness, last: Task | None, followed: Array) -> Solution:
+def _assess(
+    task: Task, u: Array, at_bound: Array, found: Roughness, last: Task | None, followed: Array, thorough: bool = False
+) -> Solution:
     """The solution at `u`, with the share of the bread that was `found`.
 
     Where the path was `followed`, `u` is on a kink, and its `last` smoothed task supplies the score.
@@ -133,7 +135,8 @@ def _assess(task: Task, u: Array, at_bound: Array, found: Roughness, last: Task 
     solution = solution._replace(value=solution_from(inner, u, plain)[0].value)
 
     # One row's jump moves the estimate by about 1/√n of an error, and the score must be well within that.
-    slack = 1e-3 / objective.count
+    # Where two vertices nearly tie, even the `thorough` solver leaves the jumps of the rows that lie on them.
+    slack = jnp.minimum(chart.size / objective.count, 1e-2) if thorough else 1e-3 / objective.count
     if has_ripples(objective):
         slack = jnp.where(followed & (not surplus), slack, ripple_slack(objective))
     natural_step = chart.jacobian(u) @ step
@@ -167,7 +170,7 @@ def _on_bounds(task: Task, u: Array) -> Array:
 
 
 def _finish(
-    task: Task, u: Array, at_bound: Array, last: Task | None, followed: Array, active: Array
+    task: Task, u: Array, at_bound: Array, last: Task | None, followed: Array, active: Array, thorough: bool = False
 ) -> tuple[Solution, Roughness]:
     """Measures the function at `u`, and moves on from there if no path leads to its solution."""
     inner, opaque = task._replace(free=task.movable & ~at_bound), switches_of(task.objective).opaque
@@ -183,7 +186,7 @@ def _finish(
         followed &= jnp.all(u == end_of_path) & ~(opaque & found.kinked)
     else:
         found = measure(u)
-    return _assess(task, u, at_bound, found, last, followed), found
+    return _assess(task, u, at_bound, found, last, followed, thorough), found
 
 
 def follow_quickly(task: Task, active: Array) -> tuple[Solution, Array]:
@@ -263,7 +266,7 @@ def follow_thoroughly(task: Task, smooth: Solution | None, active: Array) -> Sol
         limit, last = _follow(task._replace(start=start), stage, 0.03, _STAGES // 2, rounded, walls, followed)
         u = jnp.where(followed, limit, u)
     at_bound = _on_bounds(task, u) if smooth is None else jnp.where(followed, _on_bounds(task, u), smooth.at_bound)
-    solution, found = _finish(task, u, at_bound, last, followed, active)
+    solution, found = _finish(task, u, at_bound, last, followed, active, thorough=True)
     if smooth is None:
         began = jnp.isfinite(jnp.sum(objective.total(chart.natural(task.start))))
         return solution._replace(status=first_status((~began, Status.INVALID_START), (True, solution.status)))

@@ -188,6 +188,7 @@ DESIGNS = {
         _survey,
         ready(ap.models.linear(), weights=ap.Sampling("w")),
         {"beta": BETA, "sigma": 1.0},
+        ["sandwich", "hc3"],
     ),
     "bound-slope": Design(
         "Normal regression, a slope on its bound, n = 500",

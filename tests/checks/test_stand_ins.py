@@ -36,6 +36,12 @@ def test_sums_and_draws_keep_the_fast_versions():
     assert {"asympt_log", "asympt_log1p", "asympt_lgamma"} <= names and not names & {"log", "log1p", "lgamma"}
 
 
+def test_many_inverses_are_taken_one_at_a_time():
+    """Sharing them out among threads can wait for ever inside a study."""
+    rewritten = for_device(jax.make_jaxpr(jnp.linalg.inv)(np.ones((2000, 4, 4))), jax.devices("cpu")[0])
+    assert not {e.primitive.name for e in equations(rewritten)} & {"lu", "triangular_solve"}
+
+
 @pytest.mark.parametrize("name", ["log", "log1p", "tan", "erf", "erf_inv", "lgamma", "digamma"])
 def test_special_values(name):
     special = np.array([0.0, -0.0, 5e-324, -5e-324, 1e-300, 1, -1, 2, 1e308, np.inf, -np.inf, np.nan])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.stats
 from jax import lax
 from jax.scipy import stats
 from numpy.testing import assert_allclose
@@ -125,14 +126,16 @@ def test_a_kink_behind_a_condition_on_the_data():
 
 def test_a_broken_line_whose_break_lies_on_a_row_and_one_whose_break_does_not():
     line = ap.LeastSquares(lambda t, r: r["y"] - t[0] - t[1] * r["x"] - t[2] * (r["x"] - t[3]) * (r["x"] > t[3]))
-    on_a_row = []
+    on_a_row, ratios = [], []
     for rng in map(np.random.default_rng, range(10, 22)):
         x = rng.uniform(0, 4, 700)
         fit = ap.fit(line, {"x": x, "y": 3 * np.maximum(x - 1.5, 0) - x + rng.normal(size=700)}, [0.0, 0, 1, 2])
         slopes = np.c_[np.ones(700), x, np.maximum(x - 1.5, 0), -3 * (x > 1.5)]
-        assert_allclose(fit.se[3], np.sqrt(np.linalg.inv(slopes.T @ slopes)[3, 3]), rtol=0.3)
+        ratios.append(np.log(fit.se[3] ** 2 / np.linalg.inv(slopes.T @ slopes)[3, 3]) / 2)
         on_a_row.append(np.abs(x - fit.params[3]).min() < 1e-8)
     assert any(on_a_row) and not all(on_a_row)
+    # Each error is itself an estimate. Their mean is judged by its own standard error.
+    assert abs(np.mean(ratios)) < 3 * scipy.stats.sem(ratios) < 0.2
 
 
 @pytest.mark.parametrize(("digits", "status"), [(0, ap.Status.TIES), (2, ap.Status.OK)])
@@ -145,7 +148,8 @@ def test_ties_withhold_the_errors_where_they_matter(digits, status):
 
 def test_a_kink_before_a_loop_of_unknown_length():
     def root(a):
-        return jax.lax.while_loop(lambda x: jnp.abs(x * x - a) > 1e-14 * a, lambda x: (x + a / x) / 2, a)
+        unfinished = lambda state: (jnp.abs(state[0] ** 2 - a) > 1e-14 * a) & (state[1] < 100)
+        return jax.lax.while_loop(unfinished, lambda state: ((state[0] + a / state[0]) / 2, state[1] + 1), (a, 0))[0]
 
     y = DATA["y"][:301]
     looped, plain = (
