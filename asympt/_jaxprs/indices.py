@@ -29,10 +29,13 @@ _OWN_INDICES = (
     *("histogram", "unique", "setdiff1d", "setxor1d", "intersect1d", "union1d", "mask_indices", "tri"),
     *("diag", "default_diag", "interp", "quantile", "roll", "searchsorted"),
 )
-# So do these solvers. The user's function inside them is still checked.
+# So do these solvers, sorting and our own quadrature. The user's function inside them is still checked.
 _SOLVERS = tuple(
     os.sep + os.path.normpath(path)
-    for path in ("jax/experimental/ode.py", "diffrax/_", "equinox/internal", "lineax/_", "optimistix/_")
+    for path in (
+        *("jax/experimental/ode.py", "diffrax/_", "equinox/internal", "lineax/_", "optimistix/_"),
+        *("jax/_src/lax/linalg.py", "jax/_src/numpy/sorting.py", "asympt/_integration/"),
+    )
 )
 
 
@@ -149,12 +152,17 @@ class _Site(NamedTuple):
     offset: int = 0
 
 
+def _searches(code: CodeType) -> bool:
+    """Whether this is the body of the loop of `searchsorted`, whose traceback starts there."""
+    return code.co_qualname.startswith("_searchsorted")
+
+
 def _call_site(eqn: JaxprEqn) -> _Site:
     traceback, function, left_jit = eqn.source_info.traceback, "", False
     frames: Any = traceback.raw_frames() if traceback else ([], [])
     for code, offset in zip(*frames, strict=True):
         path = code.co_filename
-        if any(solver in path for solver in _SOLVERS):
+        if any(solver in path for solver in _SOLVERS) or (path.startswith(_JAX_FOLDER) and _searches(code)):
             return _Site(function, True)
         if not path.startswith(_JAX_FOLDER):
             return _Site(function, False, code, offset)
