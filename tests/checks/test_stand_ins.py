@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from asympt._compiling import elementary
+from asympt._compiling import elementary, tuning
 from asympt._compiling.rewriting import for_device
 from asympt._compiling.staging import staged
 from asympt._jaxprs.interpreter import equations
@@ -15,7 +15,10 @@ from asympt._jaxprs.interpreter import equations
 ROUND = np.concatenate([np.arange(1.0, 2001), 10.0 ** np.arange(-20, 23), 2.0 ** np.arange(-30, 60)])
 
 
-def test_comparisons_at_exact_points_are_those_of_jax():
+def test_comparisons_at_exact_points_are_those_of_jax(monkeypatch):
+    # The suite's level 0 fuses no multiplications with additions, which changes the last digit of JAX's own lgamma.
+    monkeypatch.setattr(tuning, "QUICK_OPTIMISATION_LEVEL", 1)
+
     def seen(y, logs):
         looped = lax.scan(lambda total, _: (total + jnp.sum(jnp.log(y) == logs), None), 0, length=2)[0]
         counts = jnp.floor(jnp.log10(y)), jnp.log(y) / jnp.log(2.0) >= 3, jnp.floor(jnp.exp(lax.lgamma(y % 15 + 1)))
