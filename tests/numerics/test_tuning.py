@@ -37,8 +37,10 @@ ANY = np.r_[POSITIVE, 1 + UNIT * 1e-3, 0, -1, -2.5, np.inf, -np.inf]
     ],
 )
 def test_function(ours, exact, x, atol):
+    # The substitutes are used only on the way into a sum.
+    summed = staged(lambda x: jnp.sum(jnp.stack([ours(x), jnp.zeros_like(x)]), 0))
     with np.errstate(all="ignore"):
-        assert_allclose(staged(ours)(x), exact(x), rtol=1e-14, atol=atol)
+        assert_allclose(summed(x), exact(x), rtol=1e-14, atol=atol)
 
 
 def test_untouched_functions_survive_wide_vectors():
