@@ -148,8 +148,9 @@ def test_ties_withhold_the_errors_where_they_matter(digits, status):
 
 def test_a_kink_before_a_loop_of_unknown_length():
     def root(a):
-        unfinished = lambda state: (jnp.abs(state[0] ** 2 - a) > 1e-14 * a) & (state[1] < 100)
-        return jax.lax.while_loop(unfinished, lambda state: ((state[0] + a / state[0]) / 2, state[1] + 1), (a, 0))[0]
+        # The test is carried in the state. `vmap` evaluates it twice, and two roundings that disagree would never end.
+        advance = lambda state: ((state[0] + a / state[0]) / 2, jnp.abs(state[0] ** 2 - a) > 1e-9 * a)
+        return jax.lax.while_loop(lambda state: state[1], advance, (a, True))[0]
 
     y = DATA["y"][:301]
     looped, plain = (
