@@ -7,7 +7,7 @@ import numpy as np
 
 import asympt as ap
 from asympt._inference.replication import stream_root
-from asympt._inference.units import Rows
+from asympt._inference.units import SingleRows
 from asympt._montecarlo.streams import replicate_key
 from asympt._montecarlo.workers import available_cores
 
@@ -50,7 +50,7 @@ def _bootstrap(name, fit, x, y):
     cores, start = available_cores(), np.asarray(fit.params)
     ours, *times = cold_and_warm(lambda: ap.bootstrap(fit, reps=_REPS).replicates)
     keys = [replicate_key(stream_root(0, None), r) for r in range(_CHECKED)]
-    draws = [np.repeat(np.arange(len(y)), np.asarray(Rows(np.ones(len(y)), None).resample(k), int)) for k in keys]
+    draws = [np.repeat(np.arange(len(y)), np.asarray(SingleRows(np.ones(len(y)), None).resample(k), int)) for k in keys]
     difference = np.max(
         np.abs(np.subtract(ours[:_CHECKED], [_logit(x[rows], y[rows], start).params for rows in draws]))
     )
