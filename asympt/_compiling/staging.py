@@ -11,8 +11,10 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from .._jaxprs.digest import STAGED
+from .._jaxprs.interpreter import without_dead_code
 from . import batching, tuning
 from .cache import CACHE, COMPILED
+from .in_numpy import TooSlow, budget_for, run_in_numpy
 from .rewriting import for_device
 
 P = ParamSpec("P")
@@ -25,6 +27,8 @@ with jax.core.eval_context():
 _THREADED_FROM = 2**17
 # On arrays smaller than this, code takes far longer to compile than to run.
 _QUICK_COMPILE_BELOW = 2**13
+# A call that is made more often than this is taken to be in a loop, where compiling pays.
+NUMPY_CALLS = 2
 _REUSING_TRACES = ContextVar("reusing traces", default=False)
 
 
@@ -101,29 +105,54 @@ def _attempt(fn: Callable[..., T], stragglers: Any, args: Any, kwargs: Any) -> t
     return batching.attempt(lambda: fn(*args, **kwargs), stragglers)
 
 
-def _compile(fn: Callable[..., Any], arrays: list[Any], device: Any) -> Callable[..., Any]:
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
-    jaxpr = for_device(closed.jaxpr, device)
-    treedef: Any = jax.tree.structure(shapes)
-    # Passed as arguments, constants are neither copied into the program nor folded at compile time.
-    constants = [jax.device_put(c, device) for c in closed.consts]
-    threaded = any(np.size(a) >= _THREADED_FROM for a in [*arrays, *constants])
-    compiled = tuning.compile_tuned(
-        lambda constants, arrays: jax.core.eval_jaxpr(jaxpr, constants, *arrays),
-        (constants, arrays),
-        device,
-        threaded=threaded,
-        quick_compile=max(np.size(a) for a in [0, *arrays, *constants]) < _QUICK_COMPILE_BELOW,
-    )
-    return lambda arrays: treedef.unflatten(compiled(constants, arrays))
+class _Executable:
+    """A function of a list of arrays, traced for one set of their types.
+
+    Its first `numpy_calls` calls run in NumPy, if that is much quicker than compiling it.
+    """
+
+    def __init__(self, fn: Callable[[list[Any]], Any], arrays: list[Any], device: Any, numpy_calls: int) -> None:
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
+        self._jaxpr, self._constants = without_dead_code(closed.jaxpr), list(closed.consts)
+        self._results: Any = jax.tree.structure(shapes)
+        self._device = device
+        self._compiled: Callable[[list[Any]], Any] | None = None
+        self._budget = budget_for(self._jaxpr) if numpy_calls and device.platform == "cpu" else 0
+        self._numpy_calls = numpy_calls if self._budget else 0
+
+    def _compile(self, arrays: list[Any]) -> Callable[[list[Any]], Any]:
+        jaxpr = for_device(self._jaxpr, self._device)
+        # Passed as arguments, constants are neither copied into the program nor folded at compile time.
+        constants = [jax.device_put(c, self._device) for c in self._constants]
+        largest = max(np.size(a) for a in [0, *arrays, *constants])
+        compiled = tuning.compile_tuned(
+            lambda constants, arrays: jax.core.eval_jaxpr(jaxpr, constants, *arrays),
+            (constants, arrays),
+            self._device,
+            threaded=largest >= _THREADED_FROM,
+            quick_compile=largest < _QUICK_COMPILE_BELOW,
+        )
+        return functools.partial(compiled, constants)
+
+    def __call__(self, arrays: list[Any]) -> Any:
+        if self._numpy_calls > 0:
+            self._numpy_calls -= 1
+            try:
+                return self._results.unflatten(run_in_numpy(self._jaxpr, [*self._constants, *arrays], self._budget))
+            except TooSlow:
+                self._numpy_calls = 0
+        if self._compiled is None:
+            self._compiled = self._compile(arrays)
+        return self._results.unflatten(self._compiled(arrays))
 
 
-def staged(fn: Callable[P, T]) -> Callable[P, T]:
+def staged(fn: Callable[P, T], *, compile_at_once: bool = False) -> Callable[P, T]:
     """Compiles `fn`, with its array arguments traced and all others static, hence hashable.
 
-    An eager call is tuned for the device, and compiles the fallbacks of `batching.escalate` only when the data need
-    them. Under a transformation this is an ordinary `jit`. A user's function must come as a `Closure` or a `Trace`: as
-    a static argument it would be known by its identity, and a change in what it reads would be missed.
+    An eager call is tuned for the device, and traces the fallbacks of `batching.escalate` only when the data need
+    them. The first few run in NumPy if they are small; with `compile_at_once`, only their fallbacks do. Under a
+    transformation this is an ordinary `jit`. A user's function must come as a `Closure` or a `Trace`: as a static
+    argument it would be known by its identity, and a change in what it reads would be missed.
     """
 
     @functools.wraps(fn)
@@ -140,11 +169,13 @@ def staged(fn: Callable[P, T]) -> Callable[P, T]:
         device = tuning.default_device()
         types = tuple((a.shape, a.dtype, getattr(a, "weak_type", False)) for a in arrays)
 
-        def run_as(version: str, body: Callable[[list[Any]], Any]) -> Any:
+        def run_as(version: str, body: Callable[[list[Any]], Any], numpy_calls: int) -> Any:
             key = version, fn, structure, device, types
-            return CACHE.fetch(key, lambda: _compile(body, arrays, device), COMPILED)(arrays)
+            return CACHE.fetch(key, lambda: _Executable(body, arrays, device, numpy_calls), COMPILED)(arrays)
 
-        result, unfinished = run_as("fast", lambda arrays: batching.attempt(lambda: _call(fn, structure, arrays)))
-        return run_as("fallback", functools.partial(_call, fn, structure)) if np.asarray(unfinished) else result
+        whole = functools.partial(_call, fn, structure)
+        fast = lambda arrays: batching.attempt(lambda: whole(arrays))
+        result, unfinished = run_as("fast", fast, 0 if compile_at_once else NUMPY_CALLS)
+        return run_as("fallback", whole, NUMPY_CALLS) if np.asarray(unfinished) else result
 
     return run

@@ -35,6 +35,8 @@ def _cpu_options(threaded: bool, quick_compile: bool) -> dict[str, Any]:
     }
     if quick_compile:
         wanted |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": QUICK_OPTIMISATION_LEVEL}
+        # Splitting the code among threads costs more than it saves.
+        wanted["xla_cpu_parallel_codegen_split_count"] = 1
     if not threaded:
         wanted["xla_cpu_multi_thread_eigen"] = False
     return {name: value for name, value in wanted.items() if _accepted(name, value)}

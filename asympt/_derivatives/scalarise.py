@@ -12,6 +12,7 @@ from .._compiling.cache import ByIdentity
 from .._jaxprs.calls import plain_call
 from .._jaxprs.elementwise import ELEMENTWISE_FUNCTIONS
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret
+from .._jaxprs.numpy_rules import REARRANGING, broadcast_in_dim
 from .graph import FLOAT, NATIVE, THETA, Graph, Node
 
 MAX_NODES = 40_000
@@ -84,29 +85,6 @@ class Operation:
             return jax.make_jaxpr(rule)(avals, [avals[i] for i in moving])
 
 
-def _broadcast_in_dim(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
-    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
-
-
-def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> np.ndarray:
-    cuts: Any = *map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...
-    return x[cuts]
-
-
-_REARRANGEMENTS: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": _broadcast_in_dim,
-    "slice": _slice,
-    "reshape": lambda x, *, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
-    "squeeze": lambda x, *, dimensions, **_: x.squeeze(tuple(dimensions)),
-    "transpose": lambda x, *, permutation, **_: x.transpose(permutation),
-    "rev": lambda x, *, dimensions, **_: np.flip(x, dimensions),
-    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
-    "stack": lambda *xs, axis, **_: np.stack(xs, axis),
-    "unstack": lambda x, *, axis, **_: [np.moveaxis(x, axis, 0)[i, ...] for i in range(x.shape[axis])],
-    "split": lambda x, *, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
-    "copy": lambda x, **_: x,
-}
 # Operations that only move their operands about, and which operands are positions.
 _INDEXING = {"gather": slice(1, 2), "dynamic_slice": slice(1, None), "scatter": slice(1, 2), "pad": slice(0)}
 _INDEXING["dynamic_update_slice"] = slice(2, None)
@@ -146,8 +124,8 @@ class Scalariser:
 
     def _equation(self, eqn: Any, args: list[np.ndarray]) -> Any:
         graph, name, params = self.graph, eqn.primitive.name, eqn.params
-        if name in _REARRANGEMENTS:
-            return _REARRANGEMENTS[name](*args, **params)
+        if name in REARRANGING:
+            return REARRANGING[name](*args, **params)
         if (body := plain_call(eqn)) is not None:
             return self.call(body, args)
         if name == "custom_jvp_call":
@@ -161,7 +139,7 @@ class Scalariser:
             return self._dot(args, params["dimension_numbers"], eqn.outvars[0].aval.dtype)
         if name == "iota":
             steps = self.constants(np.arange(params["shape"][params["dimension"]]), params["dtype"])
-            return _broadcast_in_dim(steps, shape=params["shape"], broadcast_dimensions=[params["dimension"]])
+            return broadcast_in_dim(steps, shape=params["shape"], broadcast_dimensions=[params["dimension"]])
         if name in _INDEXING and (moved := self._index(eqn, args)) is not None:
             return moved
         if (scalar_rule := self._scalar_rule(eqn)) is not None:

@@ -104,7 +104,8 @@ def run(method: Method, task: Task, covariance: Covariance, thorough: bool = Tru
     return finish(method, task, outcome, covariance, thorough)
 
 
-_finish, _run = staged(finish), staged(run)
+# A fit is compiled at once, so that every refit is quick and gives the same digits.
+_finish, _run = staged(finish), staged(run, compile_at_once=True)
 
 
 def numbers_for(method: Method, task: Task, covariance: Covariance, outcome: Outcome | None = None) -> Numbers:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import JaxprEqn
 
-from .calls import scan_operands
+from .calls import scan_operands, while_operands
 from .interpreter import AnyJaxpr
 
 T = TypeVar("T")
@@ -21,8 +21,8 @@ def bodies(eqn: JaxprEqn, operands: Sequence[T], carried: T) -> list[tuple[AnyJa
         constants, carry, stepped = scan_operands(eqn, operands)
         return [(params["jaxpr"], [*constants, *[carried] * len(carry), *stepped])]
     if name == "while":
-        first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        return [(params["body_jaxpr"], [*operands[first:last], *[carried] * (len(operands) - last)])]
+        _, constants, state = while_operands(eqn, operands)
+        return [(params["body_jaxpr"], [*constants, *[carried] * len(state)])]
     return []
 
 

@@ -19,6 +19,19 @@ def plain_call(eqn: JaxprEqn) -> AnyJaxpr | None:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
+def called_body(eqn: JaxprEqn) -> AnyJaxpr | None:
+    """The body that gives the value of a call, with or without rules for its derivatives and batches."""
+    if eqn.primitive.name == "custom_vmap_call":
+        return eqn.params["call"]
+    return eqn.params["call_jaxpr"] if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") else plain_call(eqn)
+
+
+def while_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """A while loop's operands as the constants of its test, those of its body, and its first state."""
+    first, last = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+    return list(operands[:first]), list(operands[first:last]), list(operands[last:])
+
+
 def scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
     """A scan's operands as its constants, its first carry and the arrays that it steps through."""
     if "ft_in" in eqn.params:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 T = TypeVar("T")
 
@@ -52,6 +53,11 @@ def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """The same function of the same inputs, less the equations that no result needs."""
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def rewrite(value: T, change: Callable[[JaxprEqn], JaxprEqn]) -> T:
