@@ -1,6 +1,7 @@
 """Imports point down the layers, and the heavy libraries load only when they are used."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -46,6 +47,10 @@ def imported_parts(path):
                 yield part if part in LEVEL else "__init__"
 
 
+def is_from_sibling(node):
+    return isinstance(node, ast.ImportFrom) and node.level == 1 and node.module
+
+
 def test_imports_point_down():
     upward = [
         f"{path.relative_to(ROOT)} imports {part}"
@@ -54,6 +59,14 @@ def test_imports_point_down():
         if LEVEL[part] > LEVEL[path.relative_to(ROOT).parts[0].removesuffix(".py")]
     ]
     assert not upward
+
+
+def test_no_modules_import_each_other():
+    graph = {}
+    for path in ROOT.glob("*/*.py"):
+        imports = [node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if is_from_sibling(node)]
+        graph[path] = [path.with_name(f"{node.module}.py") for node in imports]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_import_turns_on_float64_and_loads_nothing_heavy():

@@ -1,12 +1,11 @@
 """The one place where a function is checked, on the user's data, for faults that the solver cannot see."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._compiling import batching
 from .._compiling.staging import is_eager
+from .._inputs.aliases import FlatParams
 from .._solving.objective import Objective
 from .._solving.solution import Solution, Task
 from .._solving.solve import failed
@@ -27,7 +26,7 @@ def misreads_data(objective: Objective, start: Array, u: Array) -> Array | bool:
     return has_stray_index(objective, jnp.stack([natural(start), natural(u)])) | has_padding_in_result(objective, u)
 
 
-def refuse_misread_data(objective: Objective, theta: Any, n: int) -> None:
+def refuse_misread_data(objective: Objective, theta: FlatParams, n: int) -> None:
     """Outside transformations, raises a ValueError that names the rows, of which `n` are not the package's padding."""
     if is_eager():
         refuse_stray_indices(objective, theta, n)

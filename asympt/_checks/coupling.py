@@ -14,7 +14,6 @@ from jax import Array, lax
 
 from .._compiling import batching
 from .._covariance.base import Covariance
-from .._covariance.lone import sees_weights
 from .._numerics.linalg import irregular
 from .._solving.objective import Objective
 from .._solving.status import first_status
@@ -64,7 +63,7 @@ _MESSAGES = {
 
 def needs_check(objective: Objective) -> bool:
     """Whether the terms may depend on other rows in a way that the scores do not allow for."""
-    return objective.program.whole_sample and not sees_weights(objective)
+    return objective.program.whole_sample and not objective.sees_weights
 
 
 def has_few_terms(objective: Objective) -> bool:

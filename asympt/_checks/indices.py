@@ -11,6 +11,8 @@ from jax import Array, lax
 from .._compiling import batching
 from .._compiling.staging import staged
 from .._derivatives.indexing import Stray, changed_by_strays, find_stray, has_indexing
+from .._derivatives.tracing import Inputs
+from .._inputs.aliases import FlatParams
 from .._inputs.data import list_rows
 from .._solving.objective import Objective
 from .points import nearby
@@ -22,24 +24,21 @@ def _for_rows(objective: Objective, thetas: Array, probe: Callable[..., T]) -> T
     """`probe` of the trace, with a first axis for the rows (or for the one whole sample) and a second for `thetas`."""
     trace = objective.program.trace
 
-    def of_row(inputs: Any) -> T:
+    def of_row(inputs: Inputs) -> T:
         return jax.vmap(lambda theta: probe(trace.jaxpr, [theta, *trace.constants, *inputs[0]], inputs[1]))(thetas)
 
-    if objective.program.whole_sample:
-        return jax.tree.map(lambda found: found[None], of_row(objective.whole_inputs()))  # type: ignore[no-any-return]
-    return objective.rows_in_chunks(lambda part: part.map_rows(of_row), thetas.shape[1])  # type: ignore
+    return objective.rows_in_chunks(lambda part: part.map_calls(of_row), thetas.shape[1])  # type: ignore
 
 
-def _present(objective: Objective, flags: Array) -> Array:
-    return flags if objective.weights is None else flags & (objective.weights != 0)
+def _present(flags: Array, weights: Array | None) -> Array:
+    return flags if weights is None else flags & (weights != 0)
 
 
 @staged
 def _strays(objective: Objective, thetas: Array) -> tuple[Array, Stray]:
     """Which rows have a stray index at any of `thetas`, and the strays. This needs only the indices, so it is cheap."""
     strays = _for_rows(objective, thetas, find_stray)
-    found = jnp.any(strays.length > 0, 1)
-    return found if objective.program.whole_sample else _present(objective, found), strays
+    return _present(jnp.any(strays.length > 0, 1), objective.call_weights), strays
 
 
 @staged
@@ -47,9 +46,8 @@ def _affected(objective: Objective, thetas: Array) -> Array:
     """Which terms a stray index affects, at or near any of `thetas`."""
     chart = objective.program.chart
     thetas = jnp.concatenate([thetas, jax.vmap(lambda theta: nearby(chart, chart.coordinates(theta)))(thetas)])
-    if objective.program.whole_sample:
-        return _present(objective, jnp.any(_for_rows(objective, thetas, changed_by_strays), (0, 1)))
-    return _present(objective, jnp.any(_for_rows(objective, thetas, lambda *a: jnp.any(changed_by_strays(*a))), 1))
+    changed = objective.by_term(jnp.any(_for_rows(objective, thetas, changed_by_strays), 1))
+    return _present(jnp.any(changed.reshape(objective.length, -1), 1), objective.weights)
 
 
 def has_stray_index(objective: Objective, thetas: Array) -> Array | bool:
@@ -64,7 +62,7 @@ def has_stray_index(objective: Objective, thetas: Array) -> Array | bool:
     )
 
 
-def refuse_stray_indices(objective: Objective, theta: Any, n: int) -> None:
+def refuse_stray_indices(objective: Objective, theta: FlatParams, n: int) -> None:
     """Raises, naming rows among the first `n`, if a stray index affects the result at a concrete `theta`."""
     program = objective.program
     thetas: Any = np.asarray(theta)[None]

@@ -14,9 +14,10 @@ from jax import Array
 
 from .._compiling.staging import is_traced, staged
 from .._derivatives.tracing import Trace, trace
+from .._inputs.aliases import FlatParams
 from .._inputs.data import MASK, Column, PaddedGroups, Table, list_rows
-from .._jaxprs.digest import array_digest, lasting_digest
 from .._jaxprs.means import with_means_miscounted
+from .._solving.goals import SQUARES
 from .._solving.objective import Objective
 from .._solving.program import Program
 from .points import nearby
@@ -52,10 +53,6 @@ def require_mask_read(program: Program, table: Table) -> None:
         )
 
 
-def _identity(traced: Trace) -> list[str]:
-    return [lasting_digest(traced.jaxpr, lambda value: type(value).__name__), *map(array_digest, traced.constants)]
-
-
 def _for_longer_groups(objective: Objective, grouped: set[int]) -> tuple[Trace, tuple[Any, ...]] | None:
     """The function traced for groups of one more cell, and what it captures, unless it is tied to their length."""
     program = objective.program
@@ -74,10 +71,10 @@ def _for_longer_groups(objective: Objective, grouped: set[int]) -> tuple[Trace, 
     except Exception:
         # The function may refuse the new length in any way, as it does if it has a parameter for each position.
         return None
-    if now is not program.trace and _identity(now) != _identity(program.trace):
+    if now is not program.trace and now.identity != program.trace.identity:
         # The function has changed since the fit was made.
         return None
-    same_terms = traced.shape == program.trace.shape or program.form == "residual"
+    same_terms = traced.shape == program.trace.shape or program.goal == SQUARES
     if not same_terms or traced.reads != program.trace.reads or len(captured) != len(objective.captured):
         return None
     # Captured values must come from the objective, which is passed anew at each call, unless they have grown too.
@@ -156,12 +153,12 @@ def has_padding_in_result(objective: Objective, u: Array) -> Array | bool:
 
 
 @staged
-def _affected_near(objective: Objective, theta: Any) -> Array:
+def _affected_near(objective: Objective, theta: FlatParams) -> Array:
     chart = objective.program.chart
     return _affected(objective, nearby(chart, chart.coordinates(theta)))
 
 
-def refuse_padding_in_result(objective: Objective, theta: Any, n: int) -> None:
+def refuse_padding_in_result(objective: Objective, theta: FlatParams, n: int) -> None:
     """Raises, naming groups among the first `n`, if the padding reaches the result near a concrete `theta`."""
     program = objective.program
     if _padded_columns(program.origin[1]) is None:

@@ -1,7 +1,9 @@
 """How much work suits each kind of device at once."""
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
+
+import jax
 
 # Elements in the largest array of a block. A pass keeps about ten such arrays, which a core's cache must hold.
 CPU_BLOCK_ELEMENTS = 2**14
@@ -20,7 +22,7 @@ class Policy(Protocol):
     # By what factors the block shrinks for the replicates that are tried again, and for those that need the fallback.
     retry_divisors: tuple[int, int]
 
-    def block_size(self, device: Any, largest: int, reps: int) -> int:
+    def block_size(self, device: jax.Device, largest: int, reps: int) -> int:
         """How many of `reps` replicates to run at once, if the largest array of each has `largest` elements."""
 
 
@@ -30,7 +32,7 @@ class _Cpu:
     # Larger blocks gain nothing, and wait longer for their slowest replicate.
     _LARGEST_BLOCK = 256
 
-    def block_size(self, device: Any, largest: int, reps: int) -> int:
+    def block_size(self, device: jax.Device, largest: int, reps: int) -> int:
         fitting = CPU_BLOCK_ELEMENTS / largest
         # In a block of a few replicates the cost of starting each operation dominates, so it may overflow the cache.
         least = min(32 if largest <= 1024 else 16, 16 * fitting)
@@ -45,12 +47,12 @@ class _Accelerator:
     _BYTES_PER_ELEMENT = 1024
     _USUAL_MEMORY = 2**33
 
-    def block_size(self, device: Any, largest: int, reps: int) -> int:
+    def block_size(self, device: jax.Device, largest: int, reps: int) -> int:
         memory = (device.memory_stats() or {}).get("bytes_limit", self._USUAL_MEMORY)
         full = min(_power_of_two_below(memory / self._BYTES_PER_ELEMENT / largest), self._LARGEST_BLOCK)
         # Few sizes, so that a pilot study and the real one seldom compile twice.
         return full if reps >= full // 4 else max(full // 16, 1)
 
 
-def policy_for(device: Any) -> Policy:
+def policy_for(device: jax.Device) -> Policy:
     return _Cpu() if device.platform == "cpu" else _Accelerator()

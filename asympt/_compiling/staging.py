@@ -111,7 +111,7 @@ class _Executable:
     Its first `numpy_calls` calls run in NumPy, if that is much quicker than compiling it.
     """
 
-    def __init__(self, fn: Callable[[list[Any]], Any], arrays: list[Any], device: Any, numpy_calls: int) -> None:
+    def __init__(self, fn: Callable[[list[Any]], Any], arrays: list[Any], device: jax.Device, numpy_calls: int) -> None:
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
         self._jaxpr, self._constants = without_dead_code(closed.jaxpr), list(closed.consts)
         self._results: Any = jax.tree.structure(shapes)

@@ -48,7 +48,7 @@ def default_device() -> Any:
 
 
 def compile_tuned(
-    fn: Callable[..., Any], args: Sequence[Any], device: Any, *, threaded: bool, quick_compile: bool = False
+    fn: Callable[..., Any], args: Sequence[Any], device: jax.Device, *, threaded: bool, quick_compile: bool = False
 ) -> Any:
     """Compiles `fn` for `device`.
 

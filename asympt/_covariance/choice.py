@@ -1,6 +1,6 @@
 """The covariances that go by a name."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._inputs.layout import not_found
 from .base import Covariance
@@ -16,6 +16,9 @@ _NAMED: dict[str, Covariance] = {
     "sandwich": Heteroskedastic(0),
     **{f"hc{number}": Heteroskedastic(number) for number in range(4)},
 }
+
+# What `cov=` takes: a name, a covariance, or None for the problem's own.
+CovChoice: TypeAlias = str | Covariance | None
 
 
 def as_covariance(cov: Any) -> Covariance:

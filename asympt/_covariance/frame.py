@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._numerics.linalg import with_identity
+from .._solving.goals import MOMENTS
 from .._solving.objective import Objective
 from .._solving.solution import Solution, Task
 
@@ -77,7 +78,7 @@ def whitened_frame(task: Task, solution: Solution) -> Frame:
     free = task.movable & ~solution.at_bound
     jacobian, selection = task.chart.jacobian(solution.point), jnp.diag(free.astype(float))
     first = selection
-    if program.form == "moments":
+    if program.goal == MOMENTS:
         first = (jacobian @ selection).T @ solution.inverse_bread
     still, point, first = lax.stop_gradient((objective, solution.point, first))
 
@@ -90,7 +91,7 @@ def whitened_frame(task: Task, solution: Solution) -> Frame:
     # This last solve is exact, and carries the derivative.
     bread = with_identity(bread_along(objective, solution.point, moves, to_axes), free)
     to_axes = jnp.linalg.solve(bread, to_axes)
-    axes, from_scores = jacobian @ moves, to_axes @ jacobian.T if program.maximises else to_axes
+    axes, from_scores = jacobian @ moves, task.goal.scores_along(to_axes, jacobian.T)
     size = jnp.outer(jnp.linalg.norm(axes, axis=1), jnp.linalg.norm(from_scores, axis=0))
     error = jnp.abs(axes @ from_scores - solution.inverse_bread)
     sound = jnp.all(jnp.where(size == 0, 0.0, error) <= _AGREEMENT * size) & jnp.all(size < np.inf)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._derivatives.sums import weigh
+from .._derivatives.tracing import Inputs
 from .._solving.objective import Objective
 from .._solving.solution import Solution, Task
 from .base import Robust, UnitKind, Variance
@@ -25,16 +26,16 @@ def _row_breads(objective: Objective, theta: Array) -> tuple[Array, Array]:
         shares = -jax.jacfwd(objective.scores)(theta)
         return shares, jnp.broadcast_to(jnp.eye(len(theta)), shares.shape)
 
-    def factors(inputs: object) -> tuple[Array, Array]:
+    def factors(inputs: Inputs) -> tuple[Array, Array]:
         predicted = program.predict(theta, inputs)
         right = jax.jacrev(program.predict)(theta, inputs)
 
         def term(predicted: Array) -> Array:
-            return program.term_from(program.output_at(predicted, inputs))
+            return program.goal.term(program.output_at(predicted, inputs))
 
         return -(right.T @ jax.hessian(term)(predicted) if program.maximises else jax.jacfwd(term)(predicted)), right
 
-    return objective.map_rows(factors)
+    return objective.map_calls(factors)
 
 
 def _inverse(a: Array) -> Array:

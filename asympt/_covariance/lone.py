@@ -12,6 +12,7 @@ from jax import Array
 from .._derivatives.graph import ROW
 from .._derivatives.sums import weigh
 from .._numerics.linalg import diagonal, positive_inverse, unit_diagonal
+from .._solving.goals import ROOT
 from .._solving.objective import Objective
 from .._solving.solution import Solution, Task
 from .frame import Frame, bread_along
@@ -33,15 +34,10 @@ _WEIGHTINGS = 3
 _ALL, _IN_RISK_SETS, _OF_MODEL_VARIANCE = 0.99, 0.5, 0.05
 
 
-def sees_weights(objective: Objective) -> bool:
-    """Whether rows enter each other's terms by their weights, so that the bread is not linear in those."""
-    return getattr(objective, "case_weighted", False) and len(objective.program.trace.reads) > len(objective.columns)
-
-
 def _identities(task: Task) -> int:
     """How many equations do not read the data, as one that defines a ratio of two means does not."""
     program = task.objective.program
-    if program.form != "equations" or program.formula is None:
+    if program.goal != ROOT or program.formula is None:
         return 0
     return sum(not node.reads & ROW for node in program.formula.outputs)
 
@@ -50,7 +46,7 @@ def may_be_singular(task: Task, solution: Solution, matrix: Array) -> Array:
     """Whether a sandwich has more directions without variance than constraints and identities explain."""
     scale = jnp.abs(diagonal(matrix)) + jnp.abs(diagonal(solution.sandwich))
     floor = _OF_ESTIMATE * solution.theta**2 + 1e-200
-    if task.objective.program.maximises:
+    if task.goal.maximises:
         curved = jnp.abs(diagonal(solution.inverse_bread))
         floor += _OF_CURVATURE * curved * jnp.max(jnp.where(curved > 0, scale / curved, 0.0))
     scale = jnp.sqrt(scale + floor)
@@ -61,7 +57,7 @@ def may_be_singular(task: Task, solution: Solution, matrix: Array) -> Array:
 
 def _free_scores(task: Task, solution: Solution) -> Array:
     rows = task.objective.scores(solution.theta)
-    if not task.objective.program.maximises:
+    if not task.goal.maximises:
         return rows
     rows = rows if task.chart.is_identity else rows @ task.chart.jacobian(solution.point)
     return jnp.where((task.movable & ~solution.at_bound)[None, :], rows, 0.0)
@@ -79,7 +75,7 @@ def may_have_full_leverage(task: Task, solution: Solution, groupings: Groupings)
     shares = weigh(jnp.sum((rows @ positive_inverse(scaled + _RIDGE * np.eye(len(scale)))[0]) * rows, 1), weights)
     totals = [shares if codes is None else jax.ops.segment_sum(shares, codes, len(shares)) for codes in groupings]
     objective = task.objective
-    if not sees_weights(objective):
+    if not objective.sees_weights:
         return jnp.max(jnp.stack(totals)) > _ALL
     modelled = _OF_MODEL_VARIANCE * solution.inverse_bread * objective.mass / objective.count
     held = jnp.diag((diagonal(modelled) == 0).astype(float))
@@ -132,7 +128,7 @@ def lone_directions(task: Task, solution: Solution, frame: Frame, groupings: Gro
         suspects = jax.lax.top_k(leverages, min(task.chart.size + 1, n))[1]
         return jnp.sum(jax.lax.map(lambda unit: _null_space(bread(1.0 * (codes != unit)), frame.free), suspects), 0)
 
-    if sees_weights(objective):
+    if objective.sees_weights:
         return _joined([by_removal(codes) for codes in groupings])
     weights = jnp.stack([_unit_weights(objective, codes) for codes in groupings])
     means = jax.lax.map(bread, weights.reshape(-1, objective.length))

@@ -8,6 +8,7 @@ from jax import Array
 from .._derivatives.sums import weigh
 from .._inputs.data import PaddedGroups, Table
 from .._numerics.linalg import MAX_INFLATION, positive_inverse, sandwich, with_identity
+from .._solving.goals import MAXIMUM, SQUARES
 from .._solving.linearisation import invert_information
 from .._solving.objective import Objective
 from .._solving.problems import Problem
@@ -17,8 +18,8 @@ from .frame import Frame
 
 
 def _require_maximand(problem: Problem, name: str) -> None:
-    if problem.form != "maximand":
-        advice = "'classical' or 'sandwich'" if problem.form == "residual" else "'sandwich'"
+    if problem.goal != MAXIMUM:
+        advice = "'classical' or 'sandwich'" if problem.goal == SQUARES else "'sandwich'"
         raise ValueError(f"cov={name!r} needs a log-likelihood, not a {problem.role}. Use {advice}.")
 
 
@@ -60,7 +61,7 @@ class OuterProduct(Covariance):
 
 class Classical(Covariance):
     def bind(self, problem: Problem, table: Table, objective: Objective) -> Covariance:
-        if problem.form != "residual":
+        if problem.goal != SQUARES:
             raise ValueError(f"cov='classical' needs ap.LeastSquares, not a {problem.role}.")
         if isinstance(table.tree, PaddedGroups) and objective.program.trace.shape not in ((), (1,)):
             raise ValueError(

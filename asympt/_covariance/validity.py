@@ -10,10 +10,11 @@ from .._compiling.precision import EPS
 from .._inputs.chart import Chart
 from .._inputs.domains import Ordered, Simplex
 from .._numerics.linalg import diagonal
+from .._solving.goals import MOMENTS
 from .._solving.solution import Solution, Task
 from .base import Covariance, Variance
 from .frame import whitened_frame
-from .lone import lone_by_scores, lone_directions, may_be_singular, may_have_full_leverage, sees_weights
+from .lone import lone_by_scores, lone_directions, may_be_singular, may_have_full_leverage
 from .spread import blind_rows
 
 # A variance this far below that for independent rows is rounding error in sums that cancel.
@@ -50,7 +51,7 @@ def may_lack_variance(task: Task, solution: Solution, covariance: Covariance, va
     matrices = variance.parts or (variance.matrix,)
     doubts = [may_be_singular(task, solution, matrix) for matrix in matrices]
     program = task.objective.program
-    if not root or program.switches or sees_weights(task.objective):
+    if not root or program.switches or task.objective.sees_weights:
         doubts.append(may_have_full_leverage(task, solution, covariance.groupings()))
     return jnp.any(jnp.stack(doubts))
 
@@ -80,7 +81,7 @@ def examine(task: Task, solution: Solution, covariance: Covariance) -> Examined:
         blind = lone_directions(*still, groupings)
         lone = jnp.where(frame.sound, blind_rows(still[2].axes, blind), lone_by_scores(*still[:2], groupings))
     # The bread that GMM reports has other weights than the solution's.
-    core = None if task.objective.program.form == "moments" else covariance.in_frame(task, solution, frame, blind)
+    core = None if task.goal == MOMENTS else covariance.in_frame(task, solution, frame, blind)
     if core is None:
         return Examined(frame.axes, jnp.zeros_like(blind), blind, jnp.array(False), lone)
     return Examined(frame.axes, core, blind, frame.sound & jnp.all(jnp.isfinite(core)), lone)
@@ -91,7 +92,7 @@ def vanishing(task: Task, solution: Solution, matrix: Array) -> Array:
     variances, independent = jnp.abs(diagonal(matrix)), jnp.abs(diagonal(solution.sandwich))
     moving = jnp.any(solution.inverse_bread != 0, 1)
     constant = independent * task.objective.count <= (_LAST_PLACES * EPS * solution.theta) ** 2 + 1e-280
-    if task.objective.program.maximises:
+    if task.goal.maximises:
         ratio = independent / jnp.where(moving, jnp.abs(diagonal(solution.inverse_bread)), np.inf)
         constant |= ratio <= (_LAST_PLACES * EPS) ** 2 * jnp.max(ratio)
     exact = jnp.all(constant | ~moving)

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from .graph import CAPTURED, FLOAT, ROW, THETA, Graph, Node, evaluate, upstream
 from .predictors import Predictor, find_predictors
 from .scalarise import MAX_NODES, NotScalar, Scalariser, array_of
-from .tracing import Trace
+from .tracing import Inputs, Trace
 
 # With k predictors there are k(k+1)/2 second derivatives to compile; past this, array code is better.
 MAX_PREDICTORS = 16
@@ -65,7 +65,7 @@ class Formula:
 
         return load
 
-    def design_parts(self, predictor: Predictor, inputs: Any) -> list[Array]:
+    def design_parts(self, predictor: Predictor, inputs: Inputs) -> list[Array]:
         """A predictor's coefficients in one row, with runs of a data vector taken as slices."""
         parts = []
         for source, nodes in _runs(predictor):
@@ -85,7 +85,7 @@ class Formula:
             if source is None or source[0] != ROW or len(nodes) != math.prod(columns[source[1]].shape[1:])
         )
 
-    def predict(self, theta: Array, inputs: Any) -> list[Array]:
+    def predict(self, theta: Array, inputs: Inputs) -> list[Array]:
         values = []
         for predictor in self.predictors:
             if predictor.is_parameter:
@@ -96,7 +96,7 @@ class Formula:
                 values.append(design @ take(theta, predictor.parameters) + offset)
         return values
 
-    def at(self, nodes: Sequence[Node], predicted: Sequence[Array], inputs: Any) -> list[Array]:
+    def at(self, nodes: Sequence[Node], predicted: Sequence[Array], inputs: Inputs) -> list[Array]:
         """The values of `nodes`, which JAX differentiates, to any order, by the graph's own rules."""
         stops = set(self.variables)
         reached = upstream(nodes, lambda node: () if node in stops else node.args)

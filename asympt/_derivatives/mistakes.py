@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from .._inputs.aliases import FlatParams
 from .._inputs.data import Column, Table
 from .._inputs.layout import Layout, not_found, path_name
 
@@ -116,7 +117,7 @@ def refuse_comparison_with_text(fn: Callable[..., Any], layout: Layout, table: T
     """`row["group"] == "a"` is simply False for a traced number, so the function is tried on a stand-in for text."""
     texts = {i: _Text(column.name) for i, column in enumerate(table.columns) if _holds_text(column)}
 
-    def with_texts(theta: Any, *columns: Any) -> None:
+    def with_texts(theta: FlatParams, *columns: Any) -> None:
         fn(layout.unravel(theta), table.treedef.unflatten([texts.get(i, c) for i, c in enumerate(columns)]))
 
     try:

@@ -17,6 +17,7 @@ from .._functions.gamma_ratios import betaln
 from .._functions.incomplete import log_betainc, log_gammainc, log_gammaincc
 from .._functions.normal import log_ndtr
 from .._functions.stable import above, smooth, within
+from .._inputs.aliases import FlatParams
 from .._jaxprs import origins
 from .._jaxprs.bodies import bodies, with_bodies
 from .._jaxprs.calls import plain_call
@@ -177,7 +178,7 @@ def _rerun(way: Way, fn: Function, args: Sequence[Array]) -> list[Array]:
     return _Rewriter(way).run(jax.make_jaxpr(fn)(*args), moving, args)
 
 
-def eval_with_replacements(jaxpr: Any, constants: Sequence[Any], theta: Any, *columns: Any) -> list[Any]:
+def eval_with_replacements(jaxpr: Any, constants: Sequence[Any], theta: FlatParams, *columns: Any) -> list[Any]:
     """`eval_jaxpr` for a function of θ and some columns of finite numbers. It closes over no arrays of its own."""
     count, args, rewriter = len(constants), (theta, *constants, *columns), _Rewriter()
 

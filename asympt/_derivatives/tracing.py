@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._compiling.cache import CACHE
 from .._compiling.precision import refuse_low_precision
+from .._inputs.aliases import FlatParams
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout
-from .._jaxprs.digest import digest
+from .._jaxprs.digest import array_digest, digest, lasting_digest
 from .._jaxprs.snapshot import own_copy, snapshot
 from .mistakes import explained, refuse_comparison_with_text, refuse_index_past_end
 from .replacements import eval_with_replacements
@@ -23,6 +24,9 @@ from .replacements import eval_with_replacements
 # An array of this many floats is passed to compiled code, so that new values compile nothing. Smaller ones are part of
 # the trace, where the analysis can use their zeros and ones.
 _PASSED_FROM = 4096
+
+# What a trace reads besides θ: the captured values, and the columns of one row or of the whole sample.
+Inputs: TypeAlias = tuple[Sequence[Any], Sequence[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,12 @@ class Trace:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.jaxpr.outvars[0].aval.shape)
 
-    def __call__(self, theta: Any, captured: Sequence[Any], columns: Sequence[Any]) -> jax.Array:
+    @property
+    def identity(self) -> list[str]:
+        """Hashes that are the same for the same function, in any process."""
+        return [lasting_digest(self.jaxpr, lambda value: type(value).__name__), *map(array_digest, self.constants)]
+
+    def __call__(self, theta: FlatParams, captured: Sequence[Any], columns: Sequence[Any]) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, (), theta, *self.constants, *captured, *columns)[0]
 
     @property
@@ -135,7 +144,7 @@ def _is_captured(value: Any) -> bool:
 def _checked_trace(closed: ClosedJaxpr, captured: Sequence[bool], layout: Layout, what: str) -> Trace:
     body, order = snapshot(closed), sorted(range(len(captured)), key=captured.__getitem__)
 
-    def explicit(theta: Any, given: list[Any], *columns: Any) -> Any:
+    def explicit(theta: FlatParams, given: list[Any], *columns: Any) -> Any:
         return eval_with_replacements(body, [given[order.index(i)] for i in range(len(order))], theta, *columns)
 
     theta, *columns = closed.in_avals

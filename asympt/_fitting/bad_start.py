@@ -23,8 +23,7 @@ def _derivatives(objective: Objective, theta: Array) -> Array:
 
 def _fault_in(objective: Objective, theta: Array, row: int, derivatives: bool) -> Fault | None:
     program = objective.program
-    cells = objective.whole_inputs()[1] if program.whole_sample else [column[row] for column in objective.columns]
-    args = [theta, *program.trace.constants, *objective.captured, *cells]
+    args = [theta, *program.trace.constants, *objective.captured, *objective.inputs_at(row)[1]]
     return find_fault(program.trace.jaxpr, args, derivatives=derivatives)
 
 

@@ -20,11 +20,13 @@ from .._covariance.base import Covariance
 from .._covariance.independent import Heteroskedastic
 from .._covariance.lone import may_be_singular
 from .._covariance.model_based import Observed
+from .._inputs.aliases import Params
 from .._inputs.arguments import whole_number
 from .._inputs.data import NoRows, Table, as_table
 from .._inputs.padding import pad_rows, padded_length
 from .._numerics.linalg import MAX_INFLATION, diagonal, sandwich
 from .._reporting.report import Report
+from .._solving.goals import MOMENTS
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.objective import Objective, Sums
 from .._solving.problems import Problem
@@ -210,7 +212,7 @@ def _from_optimiser(task: Task, objectives: Iterable[tuple[Objective, int]], sol
 
 
 def _newton_passes(task: Task, read: Callable[[], Iterable[Any]], u: Any) -> tuple[Solution, _Totals, int]:
-    maximises, merit, before = task.objective.program.maximises, -np.inf, 0.0
+    maximises, merit, before = task.goal.maximises, -np.inf, 0.0
     origin: Any = np.asarray(task.start)
     best: tuple[Solution, _Totals] | None = None
     for passes in range(1, _MAX_PASSES + 1):
@@ -252,7 +254,7 @@ def _refuse_kinks(task: Task, read: Callable[[], Iterable[tuple[Objective, int]]
 def fit_batches(
     problem: Problem,
     batches: Batches,
-    init: Any,
+    init: Params,
     *,
     cov: str | None = None,
     weights: Frequency | Sampling | None = None,
@@ -290,7 +292,7 @@ def fit_batches(
         raise TypeError("The batches are read several times, but an iterator only once. Pass a function that makes it.")
     if hasattr(batches, "shape") or isinstance(batches, Mapping | str):
         raise TypeError("`batches` must give one data set after another. For data that are in memory, use ap.fit.")
-    if isinstance(problem, Problem) and (problem.whole_sample or problem.form == "moments"):
+    if isinstance(problem, Problem) and (problem.whole_sample or problem.goal == MOMENTS):
         raise TypeError(
             f"ap.{type(problem).__name__} needs the whole sample at once, so it cannot be fitted in batches."
         )

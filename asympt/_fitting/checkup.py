@@ -13,12 +13,13 @@ from .._checks.integrals import integration_errors
 from .._compiling.precision import EPS
 from .._compiling.staging import is_eager, staged
 from .._derivatives.non_finite import first_fault
+from .._inputs.aliases import DataLike, FlatParams, Params, Row
 from .._inputs.data import as_table, list_rows
 from .._inputs.layout import ravel
 from .._laws.columns import numeric_columns
-from .._laws.density import is_integrable
 from .._laws.model import Model
 from .._numerics.linalg import irregular
+from .._solving.goals import SQUARES
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from .._solving.roughness import at_switches
@@ -61,7 +62,7 @@ class Checkup:
 
 
 @staged
-def _rows(objective: Objective, theta: Any) -> tuple[Array, Array]:
+def _rows(objective: Objective, theta: FlatParams) -> tuple[Array, Array]:
     return objective.outputs(theta), objective.scores(theta)
 
 
@@ -89,13 +90,12 @@ def _names(inputs: FitInputs, coordinates: Iterable[int]) -> str:
     return ", ".join([inputs.labels[p] for p in positions][:8]) + ", …" * (len(positions) > 8)
 
 
-def _values(inputs: FitInputs, theta: Any, outputs: np.ndarray, scores: np.ndarray) -> Finding:
+def _values(inputs: FitInputs, theta: FlatParams, outputs: np.ndarray, scores: np.ndarray) -> Finding:
     objective = inputs.task.objective
     program, role = objective.program, inputs.problem.role
     if (bad := ~np.isfinite(outputs).all(1)).any():
         row = int(np.argmax(bad))
-        cells = [np.asarray(column if program.whole_sample else column[row]) for column in objective.columns]
-        cells += [np.ones(inputs.table.n)] * (len(program.trace.reads) - len(cells))
+        cells = map(np.asarray, objective.inputs_at(row)[1])
         cause = first_fault(program.trace.jaxpr, [theta, *program.trace.constants, *objective.captured, *cells])
         likely = f" The likely cause is {cause}." if cause else ""
         return Finding(
@@ -131,7 +131,7 @@ def _wrong_derivatives(
     program, jacobian = task.objective.program, np.asarray(task.chart.jacobian(jnp.asarray(u)))
     gradient, spread = totals[0] @ jacobian if program.maximises else None, np.linalg.norm(scores, axis=0)
     values, totals = values[1:].reshape(2, *steps.shape, 1), totals[1:].reshape(2, *steps.shape, -1)
-    magnitude = np.sum(outputs**2 if program.form == "residual" else np.abs(outputs))
+    magnitude = np.sum(outputs**2 if program.goal == SQUARES else np.abs(outputs))
     units = np.linalg.norm(bread / np.where(spread > 0, spread, np.inf)[:, None], axis=0)
     first, second = [], []
     for i, j in enumerate(chosen):
@@ -158,7 +158,7 @@ def _derivatives(inputs: FitInputs, outputs: np.ndarray, scores: np.ndarray) -> 
         nearby = any(
             _wrong_derivatives(task, np.where(task.chart.inside(u + move), u + move, u - move), outputs, scores)
         )
-    order = "first" if first or not task.objective.program.maximises else "second"
+    order = "first" if first or not task.goal.maximises else "second"
     advice = (
         "They do nearby too: look for stop_gradient, a custom derivative rule, or rounding to whole numbers."
         if nearby
@@ -168,10 +168,10 @@ def _derivatives(inputs: FitInputs, outputs: np.ndarray, scores: np.ndarray) -> 
     return Finding("derivatives", False, f"The {order} derivatives in {wrong} differ from finite differences. {advice}")
 
 
-def _identification(inputs: FitInputs, theta: Any, scores: np.ndarray) -> Finding:
+def _identification(inputs: FitInputs, theta: FlatParams, scores: np.ndarray) -> Finding:
     task = inputs.task
     # Away from the optimum, a curved ridge has a regular Hessian, but its scores are still collinear.
-    by_scores = task.objective.program.maximises and len(scores) > task.chart.size and scores.any()
+    by_scores = task.goal.maximises and len(scores) > task.chart.size and scores.any()
     matrix = (scores if by_scores else np.asarray(_bread(task, theta))) @ np.asarray(task.chart.jacobian(task.start))
     if not np.isfinite(matrix).all():
         return Finding("identification", None, "The derivatives are not finite.")
@@ -199,8 +199,8 @@ def _design(model: Model, inputs: FitInputs, size: int) -> Any:
     return jax.tree.map(lambda c: np.asarray(c)[np.resize(chosen, size)], numeric_columns(inputs.table.tree))
 
 
-def _mass(model: Model, inputs: FitInputs, theta: Any) -> Finding:
-    if not is_integrable(model):
+def _mass(model: Model, inputs: FitInputs, theta: FlatParams) -> Finding:
+    if not model.is_integrable:
         return Finding("mass", None, "The model has no `support` of a single response.")
     try:
         model.at(theta, _design(model, inputs, _DESIGN_ROWS)).expect(_one)
@@ -209,11 +209,11 @@ def _mass(model: Model, inputs: FitInputs, theta: Any) -> Finding:
     return Finding("mass", True, "The density integrates to 1.")
 
 
-def _one(row: Any) -> float:
+def _one(row: Row) -> float:
     return 1.0
 
 
-def _sampler(model: Model, inputs: FitInputs, theta: Any, invertible: bool) -> Finding:
+def _sampler(model: Model, inputs: FitInputs, theta: FlatParams, invertible: bool) -> Finding:
     import scipy.stats
 
     if model.sample is None:
@@ -251,7 +251,7 @@ def _sampler(model: Model, inputs: FitInputs, theta: Any, invertible: bool) -> F
     return Finding("sampler", True, f"On {table.n:,} draws the scores have mean 0.")
 
 
-def _findings(problem: Problem, data: Any, theta: Any) -> Iterator[Finding]:
+def _findings(problem: Problem, data: DataLike, theta: Params) -> Iterator[Finding]:
     inputs = read_inputs(problem, data, theta, None, None)
     objective = inputs.task.objective
     flat: Any = np.asarray(inputs.task.chart.natural(inputs.task.start))
@@ -272,7 +272,7 @@ def _findings(problem: Problem, data: Any, theta: Any) -> Iterator[Finding]:
         yield _sampler(problem, inputs, theta, bool(mass.passed))
 
 
-def check(problem: Problem, data: Any, theta: Any) -> Checkup:
+def check(problem: Problem, data: DataLike, theta: Params) -> Checkup:
     """Looks for faults in `problem` at `theta`, and says what it finds. Invalid input raises, as in `fit`.
 
     The findings are `values` (rows that give NaN, and the likely cause), `derivatives` (against finite

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
@@ -99,7 +100,7 @@ class WaldEstimate(Record):
 
     def confint(self, level: float = 0.95) -> Array:
         """Wald intervals, (d, 2): normal, or t where the covariance has degrees of freedom."""
-        xp: Any = jnp if is_traced((self.flat, self.flat_se, self.df, level)) else np
+        xp: ModuleType = jnp if is_traced((self.flat, self.flat_se, self.df, level)) else np
         half = xp.asarray(critical_value(level, self.df))[..., None] * xp.asarray(self.flat_se)
         return jnp.asarray(xp.stack([xp.asarray(self.flat) - half, xp.asarray(self.flat) + half], -1))
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compiling.staging import is_traced
+from .._covariance.choice import CovChoice
+from .._inputs.aliases import DataLike, Params
 from .._inputs.data import as_table
 from .._inputs.layout import ravel
 from .._solving.problems import Moments, Problem
@@ -16,6 +18,7 @@ from .inputs import FitInputs, box_coordinates, read_inputs
 from .method import Method, Newton
 from .result import Fit, make_fit
 from .starts import MultiStart
+from .weights import Weights
 
 
 def method_for(inputs: FitInputs, search: Method) -> Method:
@@ -25,11 +28,11 @@ def method_for(inputs: FitInputs, search: Method) -> Method:
 
 def fit(
     problem: Problem,
-    data: Any,
-    init: Any,
+    data: DataLike,
+    init: Params,
     *,
-    cov: Any = None,
-    weights: Any = None,
+    cov: CovChoice = None,
+    weights: Weights | None = None,
     fixed: Mapping[str, Any] | None = None,
     solver: Any = None,
 ) -> Fit:
@@ -65,11 +68,11 @@ def fit(
 
 def multistart(
     problem: Problem,
-    data: Any,
+    data: DataLike,
     inits: Any,
     *,
-    cov: Any = None,
-    weights: Any = None,
+    cov: CovChoice = None,
+    weights: Weights | None = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> Fit:
     """Fits from every start in `inits` in one batch, and returns the best valid fit.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -20,13 +21,14 @@ from .._derivatives.sums import weigh
 from .._inputs.data import as_table
 from .._inputs.layout import ravel
 from .._numerics.linalg import diagonal, unit_diagonal, with_identity
+from .._solving.goals import ROOT
 from .._solving.linearisation import linearise, to_natural
-from .._solving.objective import Objective
 from .._solving.prepare import prepare
 from .._solving.problems import Joint, Moments
 from .._solving.solution import Solution, Task
 from .._solving.solve import sums_at, with_implicit_derivative
 from .._solving.status import Status, estimate_is_valid, first_status
+from .._solving.whole_sample import WholeSample
 from .inputs import FitInputs
 from .method import Method, Outcome, blank_solution, solution_at
 
@@ -140,7 +142,7 @@ class Gmm(Method):
         # Half the criterion has the curvature of a log-likelihood, so the solver can treat it as one.
         table = as_table(tuple(jnp.asarray(column) for column in objective.columns))
         program, captured = prepare(Joint(terms), ravel(two_step.theta)[1], table)
-        criterion = Objective(dataclasses.replace(program, chart=task.chart), captured, program.read(table))
+        criterion = WholeSample(dataclasses.replace(program, chart=task.chart), captured, program.read(table))
         start = jnp.where(task.movable & ~two_step.at_bound, two_step.point, task.start)
         outcome = self.search.run(Task(criterion, start, task.free), covariance)
         found = outcome.solution
@@ -158,7 +160,7 @@ class Gmm(Method):
 
     def _exact(self, task: Task, covariance: Covariance) -> Outcome:
         """With no moment to spare there is a root whatever the weights, and their covariance may be singular."""
-        program = dataclasses.replace(task.objective.program, form="equations")
+        program = dataclasses.replace(task.objective.program, goal=ROOT)
         equations = task._replace(objective=dataclasses.replace(task.objective, program=program), whitener=None)
         outcome = self.search.run(equations, covariance)
         return outcome._replace(whitener=self._whitener(task, outcome.solution.point, covariance)[0])
@@ -243,7 +245,7 @@ def _traced_root(matrix: Array) -> Array:
 
 
 def _first_whitener(weight: Any, count: int) -> Any:
-    xp: Any = jnp if is_traced(weight) else np
+    xp: ModuleType = jnp if is_traced(weight) else np
     matrix = xp.asarray(weight, dtype=float)
     if matrix.shape != (count, count):
         raise ValueError(f"`weight` has shape {matrix.shape}, but there are {count} moments.")

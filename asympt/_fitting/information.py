@@ -8,6 +8,7 @@ from jax import Array
 
 from .._checks.audit import misreads_data, refuse_misread_data
 from .._compiling.staging import is_eager, staged
+from .._inputs.aliases import DataLike, Params
 from .._inputs.data import as_table
 from .._inputs.layout import ravel
 from .._inputs.padding import pad_rows, padded_length
@@ -38,7 +39,7 @@ def _mean_bread(objective: Objective, theta: Array) -> Array:
     return _unless_misread(objective, theta, bread / objective.mass)
 
 
-def objective_at(problem: Problem, theta: Any, data: Any) -> tuple[Objective, Array]:
+def objective_at(problem: Problem, theta: Params, data: DataLike) -> tuple[Objective, Array]:
     flat, layout = ravel(theta, "theta")
     table = as_table(data)
     objective = make_objective(problem, layout, table)
@@ -47,7 +48,7 @@ def objective_at(problem: Problem, theta: Any, data: Any) -> tuple[Objective, Ar
     return objective, flat
 
 
-def scores(problem: Problem, theta: Any, data: Any) -> Array:
+def scores(problem: Problem, theta: Params, data: DataLike) -> Array:
     """Each row's score ∂ log f/∂θ, (n, d); for equations or moments, their values.
 
     Args:
@@ -68,7 +69,7 @@ def scores(problem: Problem, theta: Any, data: Any) -> Array:
     return rows if problem.whole_sample else rows[: table.n]
 
 
-def observed_information(model: Problem, theta: Any, data: Any) -> Array:
+def observed_information(model: Problem, theta: Params, data: DataLike) -> Array:
     """Minus the mean Hessian of the log-density, (d, d): the information per observation.
 
     Args:
@@ -96,7 +97,7 @@ def _mean_information(fisher: Fisher, theta: Array, weights: Array) -> tuple[Arr
 
 
 def expected_information(
-    model: Model, theta: Any, data: Any = None, *, with_error: bool = False, draws: int = 2**20, seed: int = 0
+    model: Model, theta: Params, data: DataLike = None, *, with_error: bool = False, draws: int = 2**20, seed: int = 0
 ) -> Any:
     """Fisher's information per observation, E[score·scoreᵀ] under `theta`, (d, d).
 

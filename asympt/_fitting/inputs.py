@@ -12,31 +12,32 @@ from .._checks.padding import require_mask_read
 from .._compiling.precision import require_float64
 from .._compiling.staging import is_eager, is_traced
 from .._covariance.base import Covariance
-from .._covariance.choice import as_covariance
+from .._covariance.choice import CovChoice, as_covariance
 from .._covariance.hac import HAC
 from .._covariance.model_based import Classical
 from .._covariance.weighting import Homoskedastic, Parts
+from .._inputs.aliases import DataLike, FlatParams, Params
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout, ravel
 from .._inputs.padding import pad_rows, padded_length
-from .._solving.cases import case_weighted_objective
 from .._solving.objective import Objective
 from .._solving.prepare import prepare
 from .._solving.problems import Moments, Problem, takes_case_weights
 from .._solving.program import Program
 from .._solving.solution import Task
+from .._solving.whole_sample import WholeSample, case_weighted_objective
 from .bad_start import explain_bad_start
 from .labels import parameter_labels
-from .weights import Frequency, Sampling, read_weights
+from .weights import Frequency, Sampling, Weights, read_weights
 
 
 class FitInputs(NamedTuple):
     """All that a fit was made from. `init` and `weights` are as the user gave them."""
 
     problem: Problem
-    data: Any
-    init: Any
-    weights: Any
+    data: DataLike
+    init: Params
+    weights: Weights | None
     task: Task
 
     @property
@@ -48,7 +49,7 @@ class FitInputs(NamedTuple):
         """How many terms there are, without the padding."""
         return self.task.objective.length if self.problem.whole_sample else self.table.n
 
-    def covariance(self, cov: Any) -> Covariance:
+    def covariance(self, cov: CovChoice) -> Covariance:
         """The covariance that `cov` asks for, ready for this task."""
         if cov is None:
             cov = "sandwich" if isinstance(self.weights, Sampling) else self.problem.default_cov
@@ -80,7 +81,7 @@ def _padded(n: int, columns: tuple[Any, ...]) -> int:
     return length if wasted < 2**16 else min(length, -(-n // step) * step)
 
 
-def make_objective(problem: Problem, layout: Layout, table: Table, weights: Any = None) -> Objective:
+def make_objective(problem: Problem, layout: Layout, table: Table, weights: Weights | None = None) -> Objective:
     """Outside transformations the rows are copied, and padded with rows of weight 0."""
     require_float64()
     w = None if weights is None else read_weights(weights, table)
@@ -98,10 +99,11 @@ def make_objective(problem: Problem, layout: Layout, table: Table, weights: Any 
         columns = tuple(pad_rows(column, length) for column in columns)
         if w is not None or not problem.whole_sample:
             w = pad_rows(np.ones(table.n) if w is None else w, length, 0.0)
-    return Objective(program, captured, columns, w, isinstance(weights, Sampling))
+    kind = WholeSample if problem.whole_sample else Objective
+    return kind(program, captured, columns, w, isinstance(weights, Sampling))
 
 
-def box_coordinates(program: Program, theta: Any, what: str) -> Any:
+def box_coordinates(program: Program, theta: FlatParams, what: str) -> Any:
     """θ in the program's box. A concrete θ outside its domain raises; a traced one is left for a status."""
     chart = program.chart
     u = chart.coordinates(theta)
@@ -132,7 +134,9 @@ def held_coordinates(program: Program, positions: np.ndarray, what: str) -> np.n
     return np.array([all(flags) for flags in covered])
 
 
-def read_inputs(problem: Problem, data: Any, init: Any, weights: Any, fixed: Mapping[str, Any] | None) -> FitInputs:
+def read_inputs(
+    problem: Problem, data: DataLike, init: Params, weights: Weights | None, fixed: Mapping[str, Any] | None
+) -> FitInputs:
     table = as_table(data)
     if isinstance(problem, Problem):
         problem.check_data(table)
@@ -158,6 +162,6 @@ def read_inputs(problem: Problem, data: Any, init: Any, weights: Any, fixed: Map
     return FitInputs(problem, table.treedef.unflatten(columns), init, weights, Task(objective, start, free))
 
 
-def is_start_function(init: Any) -> bool:
+def is_start_function(init: Params) -> bool:
     """Parameters may be callable too, as a network is, but then they are a pytree with arrays in it."""
     return callable(init) and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(init))

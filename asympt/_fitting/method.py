@@ -10,6 +10,7 @@ from .._compiling.record import Record
 from .._covariance.base import Covariance, Variance
 from .._covariance.weighting import efficient_whitener
 from .._numerics.linalg import MAX_INFLATION
+from .._solving.goals import MOMENTS
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve, sums_at
@@ -36,7 +37,7 @@ class Method(Record):
 
     def run(self, task: Task, covariance: Covariance) -> Outcome:
         """`solve`, with what a fit keeps besides. Moments that have no weights get those of the start."""
-        if task.objective.program.form == "moments" and task.whitener is None:
+        if task.goal == MOMENTS and task.whitener is None:
             theta = task.chart.natural(jnp.asarray(task.start))
             task = task._replace(whitener=efficient_whitener(task.objective, theta, covariance, True)[0])
         return Outcome(self.solve(task, covariance), task.whitener)

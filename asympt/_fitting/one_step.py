@@ -1,13 +1,13 @@
 """One-step and k-step estimators."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._covariance.base import Covariance
+from .._covariance.choice import CovChoice
 from .._covariance.expected import Expected
+from .._inputs.aliases import DataLike, Params
 from .._inputs.arguments import whole_number
 from .._numerics.linalg import MAX_INFLATION, matmul, sandwich
 from .._solving.linearisation import linearise, to_natural, value_of
@@ -19,6 +19,7 @@ from .._solving.status import Status, first_status
 from .inputs import read_inputs
 from .method import Method
 from .result import Fit, make_fit
+from .weights import Weights
 
 
 class Steps(Method):
@@ -79,13 +80,13 @@ class Steps(Method):
 
 def one_step(
     problem: Problem,
-    data: Any,
-    init: Any,
+    data: DataLike,
+    init: Params,
     *,
     steps: int = 1,
     information: str = "observed",
-    cov: Any = None,
-    weights: Any = None,
+    cov: CovChoice = None,
+    weights: Weights | None = None,
 ) -> Fit:
     """Takes `steps` plain steps θ ← θ + I(θ)⁻¹·(mean score) from `init`, on the natural scale.
 

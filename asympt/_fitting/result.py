@@ -15,6 +15,7 @@ from .._compiling import batching
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import is_eager, is_traced, staged
 from .._covariance.base import Covariance, influence
+from .._covariance.choice import CovChoice
 from .._covariance.frame import whitened_frame
 from .._covariance.independent import Heteroskedastic, leverage_corrected
 from .._covariance.lone import may_be_singular
@@ -23,6 +24,7 @@ from .._covariance.validity import on_boundary
 from .._inputs.layout import Layout
 from .._reporting.caller import warn_caller
 from .._reporting.report import Report
+from .._solving.goals import SQUARES
 from .._solving.prepare import require_unchanged
 from .._solving.solution import Solution, Task
 from .._solving.status import FitWarning, Status, errors_by_parameter
@@ -179,7 +181,7 @@ class Fit(WaldEstimate):
     @property
     def loglik(self) -> Array:
         """The summed log-likelihood or criterion; NaN for equations, which have none."""
-        maximises = self.inputs.task.objective.program.maximises
+        maximises = self.inputs.task.goal.maximises
         return self.solution.value if maximises else jnp.full_like(self.solution.value, np.nan)
 
     @property
@@ -306,7 +308,7 @@ class Fit(WaldEstimate):
         inputs, method, covariance = self.kept.value
         problem, program = inputs.problem, inputs.task.objective.program
         facts = [f"{getattr(problem, 'name', type(problem).__name__)}, {method.describe()}", f"n = {self.n:,}"]
-        if program.form == "residual":
+        if program.goal == SQUARES:
             facts.append(f"RSS = {-2 * float(self.loglik):.8g}")
         elif program.maximises:
             facts.append(f"{'log-likelihood' if problem.is_likelihood else 'criterion'} = {float(self.loglik):.8g}")
@@ -346,7 +348,7 @@ def _assembled(numbers: Numbers, inputs: FitInputs, method: Method, covariance: 
     return warned(Fit(inputs.task.objective.program.layout, numbers, PartlyTraced((inputs, method, covariance))))
 
 
-def make_fit(method: Method, inputs: FitInputs, cov: Any) -> Fit:
+def make_fit(method: Method, inputs: FitInputs, cov: CovChoice) -> Fit:
     """Runs `method`. Outside transformations a bad start raises, and any other failure warns."""
     covariance, eager = inputs.covariance(cov), is_eager()
     numbers = numbers_for(method, inputs.task, covariance)

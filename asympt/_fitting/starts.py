@@ -10,6 +10,7 @@ from jax import Array, lax
 from .._compiling import batching
 from .._covariance.base import Covariance
 from .._numerics.linalg import diagonal
+from .._solving.goals import ROOT
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve, with_implicit_derivative
 from .._solving.status import Status, estimate_is_valid
@@ -30,7 +31,7 @@ class _State(NamedTuple):
 
 def _merit(task: Task, solution: Solution) -> Array:
     """Roots are all equally good, so the first start that finds one wins."""
-    value = 0.0 if task.objective.program.form == "equations" else solution.value
+    value = 0.0 if task.goal == ROOT else solution.value
     failure = jnp.where(solution.status == Status.INVALID_START.value, -np.inf, -1e300)
     return jnp.where(estimate_is_valid(solution.status), value, failure)
 

@@ -13,6 +13,8 @@ from .._compiling import batching
 from .._compiling.precision import EPS
 from .._compiling.staging import is_traced
 from .._covariance.base import Covariance, Variance
+from .._covariance.choice import CovChoice
+from .._inputs.aliases import DataLike, Params
 from .._numerics.linalg import diagonal
 from .._solving.problems import Problem
 from .._solving.solution import Solution, Task
@@ -21,6 +23,7 @@ from .fit import method_for
 from .inputs import read_inputs
 from .method import Method, Newton, Outcome, solution_at
 from .result import Fit, make_fit
+from .weights import Weights
 
 
 class Supplied(Method):
@@ -103,11 +106,11 @@ class Supplied(Method):
 
 def fit_at(
     problem: Problem,
-    data: Any,
-    theta: Any,
+    data: DataLike,
+    theta: Params,
     *,
-    cov: Any = None,
-    weights: Any = None,
+    cov: CovChoice = None,
+    weights: Weights | None = None,
     fixed: Mapping[str, Any] | None = None,
     tolerance: float = 0.05,
 ) -> Fit:

@@ -1,5 +1,6 @@
 """Intervals that cover all the parameters at once."""
 
+from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from .._compiling.staging import is_eager, is_traced, staged
 from .._covariance.spread import among
 from .._fitting.estimate import WaldEstimate
 from .._functions.tails import check_level, critical_value
+from .._numerics.iterations import bisect
 from .._numerics.linalg import diagonal, unit_diagonal
 from .bootstrap_result import Bootstrap
 from .fitted import over_batches
@@ -44,14 +46,12 @@ def _normal_critical(cov: Array, df: Array | None, level: Any) -> Array:
     shares = jnp.zeros(_BINS + 1).at[low].add(1 + low - place).at[low + 1].add(place - low)[1:] / _POINTS
     nodes = jnp.max(reach) * np.arange(1, _BINS + 1) / _BINS
 
-    def bisect(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        short = shares @ chi2_tail((middle / nodes) ** 2, size, df) > 1 - level
-        return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
+    def is_short(critical: Array) -> Array:
+        return shares @ chi2_tail((critical / nodes) ** 2, size, df) > 1 - level
 
     # It lies between the pointwise value and Bonferroni's.
-    ends = lax.fori_loop(0, 16, bisect, (critical_value(level, df), critical_value(1 - (1 - level) / size, df)))
-    return jnp.where(jnp.any(valid) & jnp.all(jnp.isfinite(cov)), (ends[0] + ends[1]) / 2, np.nan)
+    critical = bisect(is_short, critical_value(level, df), critical_value(1 - (1 - level) / size, df), 16)
+    return jnp.where(jnp.any(valid) & jnp.all(jnp.isfinite(cov)), critical, np.nan)
 
 
 @staged
@@ -92,7 +92,7 @@ def simultaneous_band(estimate: WaldEstimate, level: float = 0.95) -> Band:
         raise ValueError("A band needs the correlations too. Give the estimate a `cov`, not only `se`.")
     else:
         critical = _normal_critical(estimate.cov, estimate.df, share)
-    xp: Any = np if is_eager() else jnp
+    xp: ModuleType = np if is_eager() else jnp
     half = xp.asarray(critical) * xp.asarray(se)
     lower, upper = (estimate.layout.unravel(xp.asarray(theta) + sign * half) for sign in (-1, 1))
     return Band(lower, upper, critical)

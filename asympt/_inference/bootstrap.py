@@ -1,5 +1,6 @@
 """The bootstrap of any fit."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -101,7 +102,7 @@ def _block_length(fit: Fit, length: Any, n: int) -> Any:
     """By default the HAC bandwidth, with which the two variances agree to first order."""
     if length is None:
         lags = (fit if isinstance(fit.covariance, HAC) else fit.with_cov(HAC())).numbers.detail
-        xp: Any = jnp if is_traced(lags) else np
+        xp: ModuleType = jnp if is_traced(lags) else np
         return xp.clip(xp.nan_to_num(xp.asarray(lags).round()).astype(int) + 1, 1, max(n // 2, 1))
     if not is_traced(length) and 2 * whole_number(length, "block_length") > n:
         raise ValueError(f"`block_length` is {length}, but {n} rows allow two blocks of at most {n // 2}.")
@@ -194,7 +195,7 @@ def bootstrap(
         run = _parametric_replicate if parametric else _weighted_replicate
         rows = replicate(run, plan, functions, reps, root, refit.task.objective)
     own_se, influences = _at_estimate(units, refit.task, fit.solution)
-    xp: Any = np if is_eager() else jnp
+    xp: ModuleType = np if is_eager() else jnp
     status = xp.asarray(fit.solution.status)
     # Resampling rows is inconsistent for an estimate that is not regular, and every kind is for one on its bound.
     irregular = status == Status.NOT_REGULAR.value

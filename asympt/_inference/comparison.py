@@ -14,7 +14,6 @@ from .._compiling.staging import is_traced, staged
 from .._covariance.base import Robust, Variance, influence
 from .._covariance.cluster import BoundCluster
 from .._covariance.independent import Heteroskedastic
-from .._covariance.lone import sees_weights
 from .._derivatives.sums import weigh
 from .._fitting.estimate import WaldEstimate, status_of_derived
 from .._fitting.method import Outcome
@@ -151,7 +150,7 @@ def hausman_test(first: Fit, second: Fit, names: Sequence[str] | str | None = No
 def _contributions(fitted: Fitted) -> Array:
     """What each row adds to the log-likelihood. With case weights that includes its part in the others' terms."""
     objective, theta = fitted.task.objective, fitted.solution.theta
-    if not sees_weights(objective):
+    if not objective.sees_weights:
         return objective.terms(theta)
     weights = jnp.ones(objective.length) if objective.weights is None else objective.weights
     return jax.grad(lambda w: dataclasses.replace(objective, weights=w).total(theta))(weights)

@@ -9,14 +9,20 @@ import numpy as np
 from jax import Array, lax
 
 from .._compiling.precision import EPS
+from .._derivatives.tracing import Inputs
 from .._inputs.chart import Chart, make_chart
 from .._inputs.domains import Interval
 from .._inputs.layout import ravel
+from .._numerics.iterations import Progress, Trial, damped_steps
 from .._numerics.linalg import diagonal, positive_inverse
-from .._smoothness.switches import Inputs, find_switches
+from .._smoothness.switches import find_switches
 from .._solving.solution import Solution, Task
 from .._solving.solve import solve
 from .restriction import Restriction
+
+# The squared distance from the target, in standard errors: the aim, and what is enough if rounding stops there.
+_MET, _NEARLY_MET = 1e-24, 1e-14
+_MAX_TRIALS = 400
 
 
 def stay_inside(chart: Chart, u: Array, trial: Array, may_touch: Array | bool = False) -> Array:
@@ -48,38 +54,35 @@ def _room(chart: Chart, u: Array, metric: Array) -> Array:
     return jnp.clip(jnp.minimum(u - chart.lower, chart.upper - u) / jnp.sqrt(diagonal(metric) + 1e-300), 1e-3, 1.0)
 
 
-class _State(NamedTuple):
+class _Miss(NamedTuple):
+    """A point, the precision of the restriction's values there, and their squared distance from the target."""
+
     u: Array
-    damping: Array
-    tries: Array
-    met: Array
+    precision: Array
+    distance: Array
 
 
 def meet(restriction: Restriction, target: Array, chart: Chart, u: Array, metric: Array) -> Array:
     """A point near `u` that satisfies the restriction, by damped Gauss-Newton steps; NaN if none is found."""
 
-    def gap(u: Array) -> Array:
-        return restriction(chart.natural(u)) - target
+    def try_move(state: Progress[_Miss]) -> Trial[_Miss]:
+        best, u = state.best, jnp.clip(state.best.u + state.move, chart.lower, chart.upper)
+        slopes, gap = restriction.box_jacobian(chart, u), restriction(chart.natural(u)) - target
+        room = _room(chart, u, metric)
+        local = metric * jnp.outer(room, room)
+        precision, _ = positive_inverse(slopes @ local @ slopes.T)
+        new = _Miss(u, precision, gap @ precision @ gap)
+        step = -local @ (gap @ precision @ slopes)
+        ahead = stay_inside(chart, u, u + step, jnp.any(sole_coordinates(slopes, metric), 0))
+        exact = jnp.all(jnp.abs(gap) <= 16 * EPS * (jnp.abs(slopes) @ jnp.abs(u) + jnp.abs(target)))
+        closer = (state.trials == 0) | (gap @ best.precision @ gap < best.distance)
+        stalled = ~closer & (best.distance < _NEARLY_MET) & (new.distance < _NEARLY_MET)
+        met = exact | stalled | (new.distance < _MET)
+        stuck = (~closer & jnp.all(u == best.u)) | jnp.any(jnp.isnan(u))
+        return Trial(new, closer | met, ahead - u, met, stuck)
 
-    def advance(state: _State) -> _State:
-        u, room = state.u, _room(chart, state.u, metric)
-        slopes, residual, local = restriction.box_jacobian(chart, u), gap(u), metric * jnp.outer(room, room)
-        inverse, _ = positive_inverse(slopes @ local @ slopes.T)
-        size = residual @ inverse @ residual
-        move = -state.damping * (local @ (slopes.T @ (inverse @ residual)))
-        trial = stay_inside(chart, u, u + move, jnp.any(sole_coordinates(slopes, metric), 0))
-        better = gap(trial) @ inverse @ gap(trial) < size
-        rounding = jnp.all(jnp.abs(residual) <= 16 * EPS * (jnp.abs(slopes) @ jnp.abs(u) + jnp.abs(target)))
-        met = rounding | (size < jnp.where(better, 1e-18, 1e-14))
-        damping = jnp.where(better, jnp.minimum(4 * state.damping, 1.0), state.damping / 4)
-        return _State(jnp.where(better, trial, u), damping, state.tries + 1, met)
-
-    end = lax.while_loop(
-        lambda state: ~state.met & (state.tries < 200) & (state.damping > 1e-12),
-        advance,
-        _State(u, jnp.ones(()), jnp.array(0), jnp.array(False)),
-    )
-    return jnp.where(end.met, end.u, np.nan)
+    end = damped_steps(try_move, _Miss(u, jnp.eye(len(target)), jnp.array(np.inf, float)), len(u), _MAX_TRIALS)
+    return jnp.where(end.settled, end.best.u, np.nan)
 
 
 def _pivots(slopes: Array, scale: Array) -> Array:

@@ -23,6 +23,7 @@ from .._fitting.method import Method, Newton, Outcome
 from .._fitting.numbers import finish
 from .._fitting.result import Fit
 from .._numerics.linalg import diagonal, positive_inverse, sandwich, with_identity
+from .._solving.goals import ROOT, SQUARES
 from .._solving.linearisation import linearise, to_natural, value_of
 from .._solving.solution import Solution, Task, interior_solution
 from .._solving.solve import solve, sums_at
@@ -73,7 +74,7 @@ class Fitted:
     @property
     def sandwiched(self) -> bool:
         """Whether the covariance has a bread and a meat, and is not the inverse of an information."""
-        return self.covariance.robust or not self.task.objective.program.maximises
+        return self.covariance.robust or not self.task.goal.maximises
 
     @property
     def adjusted(self) -> bool:
@@ -83,7 +84,7 @@ class Fitted:
     @property
     def scaled(self) -> bool:
         """Whether this is classical least squares, whose criterion is a log-likelihood only once divided by s²."""
-        return self.task.objective.program.form == "residual" and not self.covariance.robust
+        return self.task.goal == SQUARES and not self.covariance.robust
 
     @property
     def residual_count(self) -> Array:
@@ -96,7 +97,7 @@ class Fitted:
         return -2 * self.solution.value / self.df if self.scaled and self.df is not None else jnp.ones(())
 
     def require_criterion(self, what: str, instead: str) -> None:
-        if self.task.objective.program.form == "equations":
+        if self.task.goal == ROOT:
             raise ValueError(
                 f"{what} compares values of a criterion, and estimating equations have none. Use {instead}."
             )
@@ -177,7 +178,7 @@ def _box_variance(task: Task, u: Array, matrix: Array) -> Array:
 def working_metric(fitted: Fitted) -> Array:
     """A positive definite stand-in for the variance of the movable coordinates. It only guides searches."""
     task, solution = fitted.task, fitted.solution
-    matrix = solution.inverse_bread if task.objective.program.maximises else solution.sandwich
+    matrix = solution.inverse_bread if task.goal.maximises else solution.sandwich
     matrix = _box_variance(task, solution.point, (matrix + matrix.T) / 2)
     known = (diagonal(matrix) > 0) & jnp.isfinite(diagonal(matrix)) & ~solution.at_bound
     known &= solution.status != Status.NOT_REGULAR.value

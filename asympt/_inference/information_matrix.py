@@ -10,10 +10,12 @@ from jax import Array
 
 from .._compiling.staging import staged
 from .._derivatives.sums import weigh
+from .._derivatives.tracing import Inputs
 from .._fitting.result import Fit
 from .._inputs.layout import not_found
 from .._integration.quadrature import Integrand, nodes
-from .._laws.density import Density, is_integrable, make_density, table_with_response
+from .._laws.aliases import Given
+from .._laws.density import Density, make_density, table_with_response
 from .._laws.model import Model
 from .._numerics.chunks import scan_rows
 from .._numerics.linalg import positive_inverse, with_identity
@@ -29,7 +31,7 @@ _MAX_PARAMETERS = 40
 _VARIANCES = ("expected", "opg")
 
 
-def _indicators(fitted: Fitted, program: Any, axes: Array, inputs: Any) -> Array:
+def _indicators(fitted: Fitted, program: Any, axes: Array, inputs: Inputs) -> Array:
     """A row's score s, then the lower triangle of s·sᵀ plus its Hessian, along `axes`."""
 
     def term(v: Array) -> Array:
@@ -43,7 +45,7 @@ def _expected_products(fitted: Fitted, density: Density, given: tuple[Array, ...
     """The sum over rows of the indicators' second moments under the fitted model, and how many integrals failed."""
     objective = fitted.task.objective
 
-    def of_row(given: Any) -> tuple[Array, Array, Array]:
+    def of_row(given: Given) -> tuple[Array, Array, Array]:
         at = lambda y: _indicators(fitted, density.program, axes, density.inputs(given, y))
         guide = Integrand(lambda y: 1 + jnp.sum(at(y) ** 2)[None], 1e-10, 60)
         x, weights, integral = nodes(density.measure(fitted.solution.theta, given), guide)
@@ -53,7 +55,7 @@ def _expected_products(fitted: Fitted, density: Density, given: tuple[Array, ...
             integral.normalised & jnp.all(integral.accurate),
         )
 
-    def of_rows(given: Any, weights: Array) -> tuple[tuple[Array, Array], tuple[()]]:
+    def of_rows(given: Given, weights: Array) -> tuple[tuple[Array, Array], tuple[()]]:
         values, shares, fine = jax.vmap(of_row)(given) if given else jax.tree.map(lambda x: x[None], of_row(()))
         values = values.reshape(-1, values.shape[-1])
         return (weigh(values, weigh(shares, weights).ravel()).T @ values, jnp.sum(~fine & (weights != 0))), ()
@@ -72,7 +74,7 @@ def _test(fitted: Fitted, density: Density | None, given: tuple[Array, ...]) -> 
     axes = jnp.where(task.movable[:, None], root, 0.0)
 
     def of_part(part: Any) -> tuple[Array, Array]:
-        rows = part.map_rows(functools.partial(_indicators, fitted, objective.program, axes))
+        rows = part.map_calls(functools.partial(_indicators, fitted, objective.program, axes))
         return jnp.sum(weigh(rows, part.weights), 0), part.gram(rows)
 
     total, products = objective.in_chunks(of_part, size**2)
@@ -130,7 +132,7 @@ def information_matrix_test(fit: Fit, *, variance: str = "expected") -> Test:
         )
     if variance == "opg":
         return announced(_test(fitted, None, ()))
-    if not is_integrable(model):
+    if not model.is_integrable:
         raise ValueError(
             "The information-matrix test integrates over the model, so it needs the `support` of a single response. "
             "Otherwise use variance='opg', with ap.bootstrap_test for its p-value."

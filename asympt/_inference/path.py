@@ -11,6 +11,7 @@ from jax import Array
 from .._checks.audit import audited
 from .._compiling import batching
 from .._numerics.linalg import diagonal, positive_inverse, unit_diagonal
+from .._solving.goals import MOMENTS, ROOT
 from .._solving.merit import MeritFunction
 from .._solving.solution import REFIT_TOLERANCE, Task
 from .._solving.solve import solve
@@ -57,7 +58,7 @@ def _equations_as_moments(fitted: Fitted, restriction: Restriction) -> Task:
     slopes, se = restriction.jacobian(solution.theta), jnp.sqrt(diagonal(variance))
     along = jnp.eye(len(se)) - shortest_moves(slopes, guide) @ slopes
     whitener = jnp.where(se > 0, 1 / se, 0.0)[:, None] * (along @ inverse)
-    program = dataclasses.replace(task.objective.program, form="moments")
+    program = dataclasses.replace(task.objective.program, goal=MOMENTS)
     return task._replace(objective=dataclasses.replace(task.objective, program=program), whitener=whitener)
 
 
@@ -148,7 +149,7 @@ class Path(NamedTuple):
 def path_from(fitted: Fitted, restriction: Restriction) -> Path:
     """The path from the estimate to the restriction's target."""
     task, solution, metric = fitted.task, fitted.solution, working_metric(fitted)
-    if task.objective.program.form == "equations":
+    if task.goal == ROOT:
         task = _equations_as_moments(fitted, restriction)
     status = first_status(
         (~estimate_is_valid(fitted.code), fitted.code),

@@ -4,10 +4,11 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.scipy import special
 
 from .._functions.tails import two_sided_tail
+from .._numerics.iterations import bisect
 
 # Nodes of the trapezoid rule on a hyperbola, and its lean from the vertical. The error is about exp(−2π·lean/step).
 _STEP, _LEAN = 0.1, np.pi / 8
@@ -60,13 +61,10 @@ def weighted_chi2_tail(x: Array, weights: Array, denominator_df: Array | None = 
     def pull(t: Array) -> Array:
         return x if nu is None else x / (1 + 2 * t * x / nu)
 
-    def bisect(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        t = (ends[0] + ends[1]) / 2
-        rising = jnp.sum(weights / (1 - 2 * weights * t)) - pull(t) - 1 / t > 0
-        return jnp.where(rising, ends[0], t), jnp.where(rising, t, ends[1])
+    def falling(t: Array) -> Array:
+        return jnp.sum(weights / (1 - 2 * weights * t)) - pull(t) - 1 / t <= 0
 
-    low, high = lax.fori_loop(0, 30, bisect, (jnp.where(upper, 0.0, leftmost), jnp.where(upper, 0.5, 0.0)))
-    saddle = (low + high) / 2
+    saddle = bisect(falling, jnp.where(upper, 0.0, leftmost), jnp.where(upper, 0.5, 0.0), 30)
     curvature = 2 * jnp.sum((weights / (1 - 2 * weights * saddle)) ** 2) + 1 / saddle**2
     width = 1 / jnp.sqrt(curvature if nu is None else curvature + 2 * pull(saddle) ** 2 / nu)
     t = saddle + width * (np.sin(_LEAN) * (np.cosh(_NODES) - 1) + 1j * np.cos(_LEAN) * np.sinh(_NODES))

@@ -19,6 +19,7 @@ from .._fitting.numbers import run
 from .._fitting.one_step import Steps
 from .._fitting.result import Fit
 from .._fitting.weights import Frequency
+from .._inputs.aliases import DataLike
 from .._inputs.arguments import whole_number
 from .._inputs.data import Column, as_table
 from .._inputs.layout import ravel
@@ -42,9 +43,9 @@ class Refit(NamedTuple):
     method: Method
     covariance: Covariance
     theta: Array
-    data: Any
+    data: DataLike
 
-    def restarted(self, task: Task, data: Any, functions: Functions) -> Task:
+    def restarted(self, task: Task, data: DataLike, functions: Functions) -> Task:
         if functions.init is None:
             return task
         start = task.chart.coordinates(jnp.asarray(ravel(functions.init(as_table(data).arrays()))[0]))

@@ -1,6 +1,7 @@
 """What a bootstrap draws: rows, clusters or blocks, each some number of times. A resample is then just weights."""
 
 import dataclasses
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -91,7 +92,7 @@ class Clusters(Units):
 
 
 def make_clusters(codes: Any, base: Any) -> Clusters:
-    xp: Any = jnp if is_traced((codes, base)) else np
+    xp: ModuleType = jnp if is_traced((codes, base)) else np
     weights = xp.ones(len(codes)) if base is None else base
     present = (xp.bincount(codes, weights, length=len(codes)) if xp is jnp else np.bincount(codes, weights)) > 0
     expected = (xp.arange(len(present)) < xp.sum(present)).astype(float)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from .._compiling.staging import is_traced
+from .aliases import Constraints
 from .domains import Domain, Interval, Shaped, real
 from .layout import Layout, not_found, path_name
 
@@ -106,7 +107,7 @@ class Chart:
         return origin, np.where(from_below, 1.0, -1.0), self.upper - self.lower
 
 
-def _entries(constraints: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Domain]]:
+def _entries(constraints: Constraints, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Domain]]:
     """Each domain in the user's tree of constraints, with its path."""
     if isinstance(constraints, Domain):
         yield path, constraints
@@ -125,7 +126,7 @@ def _entries(constraints: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[An
         )
 
 
-def make_chart(constraints: Any, layout: Layout) -> Chart:
+def make_chart(constraints: Constraints, layout: Layout) -> Chart:
     """Matches constraints to parameters by name; a name may be that of a subtree, an array or an element."""
     domains: list[Domain] = [real] * layout.size
     lower, upper = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)

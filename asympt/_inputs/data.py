@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compiling.staging import is_traced
+from .aliases import DataLike
 from .layout import not_found, path_keys, path_name
 from .text import is_number, label_counts, respelt
 
@@ -378,7 +379,7 @@ def _require_same_index(columns: Sequence[Column]) -> None:
             )
 
 
-def as_table(data: Any) -> Table:
+def as_table(data: DataLike) -> Table:
     if isinstance(data, Table):
         return data
     if isinstance(data, Data):

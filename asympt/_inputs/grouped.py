@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._compiling.staging import is_traced
+from .aliases import DataLike
 from .data import MASK, Column, Data, MaskOfPadding, as_table
 from .labels import label_codes
 
@@ -78,7 +79,7 @@ class Grouped(Data):
         (3, 3.0)
     """
 
-    def __init__(self, data: Any, by: Any, *, shape: tuple[int, int] | None = None) -> None:
+    def __init__(self, data: DataLike, by: Any, *, shape: tuple[int, int] | None = None) -> None:
         table = as_table(data)
         if not isinstance(table.tree, dict) or not all(isinstance(c, Column) for c in table.tree.values()):
             raise TypeError("`Grouped` needs a data frame, a dict of columns or an ap.Data.")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Number
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -122,7 +123,7 @@ def _layout(treedef: Any, shapes: tuple[Any, ...], others: tuple[Any, ...], root
 def ravel(tree: Any, what: str = "init", root: str = "theta") -> tuple[Any, Layout]:
     """`tree` as one float64 vector, with the layout that restores it. Concrete values stay on the host."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_number_list)
-    xp: Any = jnp if is_traced(leaves) else np
+    xp: ModuleType = jnp if is_traced(leaves) else np
     try:
         if any(isinstance(leaf, str | complex) for leaf in leaves):
             raise TypeError

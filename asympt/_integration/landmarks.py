@@ -9,6 +9,7 @@ from jax import Array
 
 from .._derivatives.formula import Formula
 from .._derivatives.graph import COMPARISONS, FLOAT, ROW, THETA, Graph, Node, evaluate, upstream
+from .._derivatives.tracing import Inputs
 
 _MAX_LANDMARKS = 24
 
@@ -67,13 +68,13 @@ def find_lines(formula: Formula, column: int) -> tuple[dict[Node, Line], list[Li
     return lines, [line for line in dict.fromkeys(turning) if line not in at_one][:_MAX_LANDMARKS]
 
 
-def values_of(nodes: Sequence[Node], theta: Array, inputs: Any, known: Any = None) -> list[Array]:
+def values_of(nodes: Sequence[Node], theta: Array, inputs: Inputs, known: Any = None) -> list[Array]:
     load = Formula.loader(inputs)
     values = evaluate(nodes, known or {}, lambda node: theta[node.detail[2]] if node.detail[0] == THETA else load(node))
     return [jnp.asarray(value, float) for value in values]
 
 
-def zeros_of(lines: Sequence[Line], theta: Array, inputs: Any) -> Array:
+def zeros_of(lines: Sequence[Line], theta: Array, inputs: Inputs) -> Array:
     values = iter(values_of([node for line in lines for node in line[:2]], theta, inputs))
     zeros = [-offset / slope for slope, offset in zip(values, values, strict=True)]
     zeros = [jnp.exp(zero) if line.logarithmic else zero for zero, line in zip(zeros, lines, strict=True)]

@@ -6,9 +6,11 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 MAX_SAMPLE_NUMBERS = 2**25
+# Beyond this shape of the tail, no feasible sample gives a reliable mean.
+MAX_PARETO_SHAPE = 0.7
 
 
 def sobol_points(dimension: int, count: int, seed: int) -> np.ndarray:
@@ -32,13 +34,17 @@ def student_points(dimension: int, count: int, seed: int) -> tuple[np.ndarray, n
     return z, (df + dimension) / 2 * np.log1p(np.sum(z * z, 1) / df) - constant - math.log(len(z))
 
 
-def pareto_shape(weights: Array) -> Array:
-    """The shape k of a generalised Pareto law fitted to the largest weights, which have moments below 1/k.
+def tail_length(count: int) -> int:
+    """How many of `count` values make up their tail, with the one at its threshold."""
+    return int(min(count / 5, 3 * math.sqrt(count))) + 1
+
+
+def pareto_shape(largest: Array) -> Array:
+    """The shape k of a generalised Pareto law fitted to a tail, in falling order. Its moments below 1/k exist.
 
     Zhang and Stephens (2009), as used by Vehtari and others (2024), *Pareto smoothed importance sampling*.
     """
-    size = int(min(len(weights) / 5, 3 * math.sqrt(len(weights))))
-    largest = lax.top_k(weights, size + 1)[0]
+    size = len(largest) - 1
     excess, count = largest[:-1] - largest[-1], 30 + int(math.sqrt(size))
     rates = 1 / excess[0] + (1 - np.sqrt(count / (np.arange(count) + 0.5))) / (3 * excess[size - int(size / 4 + 0.5)])
     shapes = jnp.mean(jnp.log1p(-rates[:, None] * excess[None, :]), 1)

@@ -14,6 +14,7 @@ from .._compiling import batching
 from .._compiling.closure import Closure, close
 from .._compiling.staging import is_eager
 from .._jaxprs.markers import held_constant, is_checking
+from .._numerics.iterations import Progress, Trial, damped_steps
 from .._numerics.linalg import matmul, positive_inverse
 
 _DEFAULT_NODES = {1: 31, 2: 15, 3: 9, 4: 7}
@@ -44,13 +45,10 @@ def _rule(nodes: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     return x[grid], (np.log(w / np.sqrt(2 * np.pi)) + x**2 / 2)[grid].sum(1)
 
 
-class _Search(NamedTuple):
+class _Peak(NamedTuple):
     z: Array
     value: Array
     inverse: Array
-    move: Array
-    trials: Array
-    running: Array
 
 
 class _Climbs(NamedTuple):
@@ -63,29 +61,26 @@ class _Climbs(NamedTuple):
     climbed: Array
 
 
-def _peak(h: Callable[[Array], Array], origin: Array) -> tuple[Array, Array, Array]:
+def _peak(h: Callable[[Array], Array], origin: Array) -> _Peak:
     """A mode of `h` by damped Newton steps from `origin`, its height, and the inverse of minus the Hessian there."""
 
     def slope_and_more(z: Array) -> tuple[Array, tuple[Array, Array]]:
         value, slope = jax.value_and_grad(h)(z)
         return slope, (value, slope)
 
-    def advance(state: _Search) -> _Search:
-        z = state.z + state.move
+    def try_move(state: Progress[_Peak]) -> Trial[_Peak]:
+        z = state.best.z + state.move
         hessian, (value, slope) = jax.jacfwd(slope_and_more, has_aux=True)(z)
         inverse, _ = positive_inverse(-hessian)
         step = matmul(inverse, slope)
         gain = jnp.sum(step * slope)
         step = step / jnp.maximum(1.0, jnp.max(jnp.abs(step) / (2 + jnp.abs(z))))
-        accepted = jnp.isfinite(value + gain) & (value >= state.value - 1e-10 * jnp.abs(value))
-        moved = _Search(z, value, inverse, step, state.trials + 1, gain > _NEGLIGIBLE_GAIN)
-        shorter = state._replace(move=state.move / 4, trials=state.trials + 1, running=state.trials > 0)
-        return batching.choose(accepted, moved, shorter)
+        accepted = jnp.isfinite(value + gain) & (value >= state.best.value - 1e-10 * jnp.abs(value))
+        hopeless = ~accepted & (state.trials == 0)
+        return Trial(_Peak(z, value, inverse), accepted, step, gain <= _NEGLIGIBLE_GAIN, hopeless)
 
-    size = len(origin)
-    start = _Search(origin, jnp.array(-np.inf, float), jnp.eye(size), jnp.zeros(size), jnp.array(0), jnp.array(True))
-    end = lax.while_loop(lambda state: state.running & (state.trials < _MAX_TRIALS), advance, start)
-    return end.z, end.value, end.inverse
+    start = _Peak(origin, jnp.array(-np.inf, float), jnp.eye(len(origin)))
+    return damped_steps(try_move, start, len(origin), _MAX_TRIALS).best
 
 
 def _spread_of(inverse: Array) -> Array:

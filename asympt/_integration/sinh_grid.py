@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._numerics.iterations import bisect
+
 MAX_GRID_DIMENSION = 3
 MAX_GRID_NODES = 1_000_000
 _NODES = {1: 129, 2: 57, 3: 37}
@@ -76,11 +78,8 @@ class Grid(NamedTuple):
     def quantile(self, masses: Array, p: Array) -> Array:
         cumulative = _cumulative(masses)
         cell = jnp.clip(jnp.sum(lax.cummax(cumulative) < p) - 1, 0, self.nodes - 2)
-
-        def halve(i: int, s: Array) -> Array:
-            return s + jnp.where(_hermite(cumulative, masses, cell, s) < p, 0.25, -0.25) * 0.5**i
-
-        return 2 * jnp.sinh((cell + lax.fori_loop(0, 32, halve, 0.5)) * self.step - self.reach)
+        share = bisect(lambda s: _hermite(cumulative, masses, cell, s) < p, 0.0, 1.0, 32)
+        return 2 * jnp.sinh((cell + share) * self.step - self.reach)
 
 
 def _cumulative(masses: Array) -> Array:

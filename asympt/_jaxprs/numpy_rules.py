@@ -78,7 +78,7 @@ def _pad(x: np.ndarray, filler: np.ndarray, *, padding_config: Any, **_: Any) ->
         kept.append(slice(max(-low, 0), shape[-1] + min(high, 0)))
     padded = np.full(shape, filler)
     padded[tuple(places)] = x
-    return padded[(*kept, ...)]
+    return padded[tuple(kept)]
 
 
 def _dot(x: np.ndarray, y: np.ndarray, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any) -> Any:

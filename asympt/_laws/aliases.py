@@ -7,3 +7,9 @@ LawLike: TypeAlias = Any
 
 Covariates: TypeAlias = Any
 """A regression's covariates: a data set, a `Law` of rows, or a dict of independent columns. Otherwise None."""
+
+Support: TypeAlias = Any
+"""The set that a response ranges over: a domain, or a function of θ, or of θ and the row, that gives one."""
+
+Given: TypeAlias = Any
+"""One row's values of the covariates that a density or a sampler reads, as a tuple; or columns of those."""

@@ -19,7 +19,7 @@ from .._compiling.record import Record
 from .._compiling.staging import is_traced, staged
 from .._derivatives.mistakes import must_trace
 from .._derivatives.sums import weigh
-from .._inputs.aliases import DataLike
+from .._inputs.aliases import DataLike, Row
 from .._inputs.data import as_table
 from .._integration.measure import MASS_TOLERANCE
 from .._integration.quadrature import Integral
@@ -36,10 +36,10 @@ _DOMINANT = 0.05
 class RowFunction(Record):
     """An integrand whose arrays are leaves, so that new values need no new compilation."""
 
-    def __call__(self, row: Any) -> Any:
+    def __call__(self, row: Row) -> Any:
         raise NotImplementedError
 
-    def knots(self, row: Any, position: int) -> Array:
+    def knots(self, row: Row, position: int) -> Array:
         """Values of the row's leaf `position` at which the function may have kinks or jumps, given the others."""
         return jnp.zeros(0)
 
@@ -48,7 +48,7 @@ class Bound(RowFunction):
     closure: Closure
     args: tuple[Any, ...]
 
-    def __call__(self, row: Any) -> Any:
+    def __call__(self, row: Row) -> Any:
         return self.closure(row, *self.args)
 
 
@@ -59,7 +59,7 @@ class Request(Record):
     tolerance: float = eqx.field(static=True)
     nested: bool = eqx.field(static=True, default=False)
 
-    def __call__(self, row: Any) -> Any:
+    def __call__(self, row: Row) -> Any:
         return self.g(row) if self.nested else ravel_pytree(self.g(row))[0].astype(float)
 
 
@@ -79,7 +79,7 @@ class Expectation(NamedTuple):
 class WeightedRows(NamedTuple):
     """`data` has a row for each of `weights`. `ok` says whether they integrate what they were made for."""
 
-    data: Any
+    data: DataLike
     weights: np.ndarray
     ok: bool
 
@@ -134,7 +134,7 @@ class Law(Record):
         """The quantiles at the uniform numbers `u` if the law has quantiles, and otherwise as many draws."""
         return self.draw(key, len(u))
 
-    def logpdf(self, row: Any) -> Array:
+    def logpdf(self, row: Row) -> Array:
         """The log-density of one row; for a regression, given its covariates."""
         raise ValueError("This law has no density.")
 
@@ -213,11 +213,11 @@ class Law(Record):
         return Mixture(first + second, (jnp if is_traced((a, b)) else np).concatenate([a, b]))
 
 
-def _one(row: Any) -> float:
+def _one(row: Row) -> float:
     return 1.0
 
 
-def _zeros(row: Any) -> Any:
+def _zeros(row: Row) -> Any:
     return jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), row)
 
 
@@ -286,7 +286,7 @@ class Mixture(Law):
         choice, *keys = jax.random.split(key, len(self.laws) + 1)
         return _chosen(choice, self.weights, [law.draw(key, n) for law, key in zip(self.laws, keys, strict=True)])
 
-    def logpdf(self, row: Any) -> Array:
+    def logpdf(self, row: Row) -> Array:
         parts = jnp.stack([law.logpdf(row) for law in self.laws]) + jnp.log(self.weights)
         return jax.nn.logsumexp(jnp.where(jnp.isnan(parts), -np.inf, parts))
 
@@ -327,7 +327,7 @@ class Points(Law):
     Draws go through the rows in order, as for a fixed design, unless they are `resampled`.
     """
 
-    data: Any
+    data: DataLike
     groups: int = eqx.field(static=True, default=0)
     resampled: bool = eqx.field(static=True, default=False)
 

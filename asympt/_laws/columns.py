@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from .._compiling.staging import is_traced
+from .._inputs.aliases import DataLike
 from .._inputs.data import Column, Data, as_table
 
 
-def with_columns(data: Any, columns: Mapping[Any, Any]) -> Any:
+def with_columns(data: DataLike, columns: Mapping[Any, Any]) -> Any:
     """The table of `data` as a pytree, with `columns` added or replaced."""
     tree = as_table(data).tree
     if isinstance(tree, dict):
@@ -45,7 +46,7 @@ def numeric_columns(tree: Any) -> Any:
     return {name: column for name, column in tree.items() if column is not None} if isinstance(tree, dict) else tree
 
 
-def with_draws(data: Any, draws: Mapping[Any, Array]) -> Any:
+def with_draws(data: DataLike, draws: Mapping[Any, Array]) -> Any:
     """`data` with new columns, in its own form if it can hold them, and otherwise as its numeric arrays."""
     if data is None:
         return dict(draws)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from .._compiling.precision import require_float64
 from .._compiling.record import Record
 from .._compiling.staging import is_traced
 from .._derivatives.tracing import Trace, trace
+from .._inputs.aliases import DataLike, Params, Row
 from .._inputs.chart import make_chart
 from .._inputs.data import Table, as_table
 from .._inputs.domains import Counts, Domain, Finite, Interval, WithAtoms
@@ -23,10 +24,9 @@ from .._integration.landmarks import Line, find_lines, zeros_of
 from .._integration.measure import MASS_TOLERANCE, Measure
 from .._solving.prepare import prepare
 from .._solving.program import Program
+from .aliases import Given, Support
 from .columns import placeholder, with_columns
-
-if TYPE_CHECKING:
-    from .model import Model
+from .definition import Definition
 
 _MAX_HINTS = 32
 
@@ -52,7 +52,7 @@ class Density(Record):
     support_function: _SupportFunction | None = eqx.field(static=True)
     captured: tuple[Array, ...]
     # The support itself, or the values that its function closes over.
-    support: Any
+    support: Support
 
     @property
     def _reads(self) -> dict[int, np.dtype]:
@@ -80,7 +80,7 @@ class Density(Record):
     def read(self, table: Table) -> tuple[Any, ...]:
         return tuple(table.columns[position].read(self._reads[position]) for position in self.positions)
 
-    def _row(self, traced: Trace, given: Any, y: Any) -> tuple[Array, ...]:
+    def _row(self, traced: Trace, given: Given, y: Any) -> tuple[Array, ...]:
         values = dict(zip(self.positions, given, strict=True)) | {self.response: y}
         variables = traced.jaxpr.invars[len(traced.jaxpr.invars) - len(traced.reads) :]
         return tuple(
@@ -88,14 +88,14 @@ class Density(Record):
             for (position, dtype), variable in zip(traced.reads, variables, strict=True)
         )
 
-    def inputs(self, given: Any, y: Any) -> Any:
+    def inputs(self, given: Given, y: Any) -> Any:
         """What the program's methods take, for the row with response `y`."""
         return self.captured, self._row(self.program.trace, given, y)
 
-    def logpdf(self, theta: Array, given: Any, y: Any) -> Array:
+    def logpdf(self, theta: Array, given: Given, y: Any) -> Array:
         return self.program.term(theta, self.inputs(given, y))
 
-    def support_at(self, theta: Array, given: Any) -> Domain:
+    def support_at(self, theta: Array, given: Given) -> Domain:
         function = self.support_function
         if function is None:
             return self.support
@@ -104,7 +104,7 @@ class Density(Record):
         parts = zip(ends, ends[1:], function.shapes, strict=False)
         return function.treedef.unflatten([flat[start:stop].reshape(shape) for start, stop, shape in parts])
 
-    def measure(self, theta: Array, given: Any = ()) -> Measure:
+    def measure(self, theta: Array, given: Given = ()) -> Measure:
         inputs, support = self.inputs(given, 0.0), self.support_at(theta, given)
         values = self.program.predict(theta, inputs)[:_MAX_HINTS]
         hints = jnp.concatenate([values, jnp.exp(values)])
@@ -117,7 +117,7 @@ class Density(Record):
         return Measure(functools.partial(self.logpdf, theta, given), support, hints, knots)
 
 
-def _checked(support: Any) -> Domain:
+def _checked(support: Support) -> Domain:
     if not isinstance(support, Interval | Counts | Finite | WithAtoms):
         raise TypeError(
             "`support` must be ap.real, ap.positive, ap.interval(lo, hi), ap.counts, ap.finite(values), an interval "
@@ -129,10 +129,10 @@ def _checked(support: Any) -> Domain:
     return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else np.float64(leaf), support)
 
 
-def _trace_support(model: "Model", layout: Layout, table: Table) -> tuple[_SupportFunction, tuple[Any, ...]]:
+def _trace_support(model: Definition, layout: Layout, table: Table) -> tuple[_SupportFunction, tuple[Any, ...]]:
     structure: list[Any] = []
 
-    def numbers(theta: Any, row: Any) -> list[Any]:
+    def numbers(theta: Params, row: Row) -> list[Any]:
         with_row = model.response is not None and takes_more_than(model.support, 1)
         leaves, treedef = jax.tree.flatten(_checked(model.support(theta, *[row] * with_row)))
         structure[:] = treedef, tuple(np.shape(leaf) for leaf in leaves)
@@ -148,7 +148,7 @@ def takes_more_than(function: Any, count: int) -> bool:
     return len(parameters) > count or any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
-def table_with_response(model: "Model", data: Any) -> Table:
+def table_with_response(model: Definition, data: DataLike) -> Table:
     """The table of `data`, which may be None, in which a stand-in takes the place of the response."""
     if model.response is None:
         return as_table(placeholder("data", 1) if data is None else data)
@@ -157,15 +157,10 @@ def table_with_response(model: "Model", data: Any) -> Table:
     return as_table(column if data is None else with_columns(data, column))
 
 
-def is_integrable(model: "Model") -> bool:
-    """Whether the log-density and the support describe one number."""
-    return model.support is not None and not isinstance(model.response, tuple)
-
-
-def make_density(model: "Model", layout: Layout, table: Table, purpose: str) -> Density:
+def make_density(model: Definition, layout: Layout, table: Table, purpose: str) -> Density:
     """`table` must have a response column, whose values are not used."""
     require_float64()
-    if not is_integrable(model):
+    if not model.is_integrable:
         lacks = "has several responses" if isinstance(model.response, tuple) else "has no `support`"
         raise ValueError(f"{purpose} needs the `support` of a single response, or `sample`; the model {lacks}.")
     program, captured = prepare(model, layout, table)
@@ -201,7 +196,7 @@ def require_unit_mass(mass: Any) -> None:
         )
 
 
-def flat_parameters(model: "Model", theta: Any) -> tuple[Any, Layout]:
+def flat_parameters(model: Definition, theta: Params) -> tuple[Any, Layout]:
     """θ as a vector. Outside its constraints it raises, or if it is traced becomes NaN."""
     flat, layout = ravel(theta, "theta")
     chart = make_chart(model.constraints, layout)

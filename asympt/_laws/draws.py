@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,19 @@ from .._compiling.closure import trace_once
 from .._compiling.no_derivative import refusing_derivatives
 from .._compiling.staging import is_eager, is_traced, staged
 from .._functions.rejection import jax_uniform
+from .._inputs.aliases import DataLike, FlatParams, Params
 from .._inputs.data import as_table
 from .._inputs.domains import Counts, Finite, Interval
 from .._inputs.padding import pad_rows, padded_length
 from .._integration.inversion import COARSE, PointTable, QuantileTable, atom_table, few_counts_table, quantile_table
 from .._integration.quadrature import ACCURATE
 from .._numerics.chunks import map_chunks
+from .aliases import Given
 from .columns import with_draws
+from .definition import Definition
 from .density import Density, flat_parameters, make_density, require_unit_mass, table_with_response
 from .pivot import Pivot, find_pivot, pivot_holds, pivot_table, response_at
-from .user_sampler import Sampler, as_key, make_sampler, response_names
-
-if TYPE_CHECKING:
-    from .model import Model
+from .user_sampler import Sampler, as_key, make_sampler
 
 # Rows whose tables are built together, and rows whose tables may be kept at once, at about 15 kB each.
 _CHUNK, _KEPT = 64, 8192
@@ -69,13 +69,13 @@ def _draw(table: Any, key: Array, n: int, dtype: np.dtype) -> Array:
     return _typed(quantiles(table, jax_uniform(key, n)), dtype)
 
 
-def _row_tables(build: Callable[..., Any], density: Density, theta: Array, given: Any, length: int) -> Any:
+def _row_tables(build: Callable[..., Any], density: Density, theta: Array, given: Given, length: int) -> Any:
     density, theta, given = _held(density, theta, given)
     of_rows = jax.vmap(lambda row: build(density.measure(theta, row)))
     return map_chunks(of_rows, given, length)
 
 
-def _invert_rows(density: Density, theta: Array, given: Any, u: Array) -> tuple[Array, Array]:
+def _invert_rows(density: Density, theta: Array, given: Given, u: Array) -> tuple[Array, Array]:
     """Each row's quantile at its `u`, and its mass."""
 
     def general() -> QuantileTable:
@@ -99,7 +99,7 @@ def _invert_rows(density: Density, theta: Array, given: Any, u: Array) -> tuple[
     return lax.cond(needed, lambda: batching.choose(settled, drawn(few), drawn(tables)), lambda: drawn(few))
 
 
-def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Any, u: Array) -> tuple[Array, Array]:
+def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Given, u: Array) -> tuple[Array, Array]:
     """Each row's quantile at its `u`, and whether the pivot's law is really that of every row."""
     table, level = pivot_table(pivot, *_held(density, theta))
     holds = jax.vmap(lambda row: pivot_holds(pivot, density, theta, row, table, level))(given)
@@ -107,7 +107,7 @@ def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Any, u: Array
     return y, jnp.all(holds)
 
 
-def _draw_rows(density: Density, theta: Array, given: Any, key: Array, kept: int) -> tuple[Array, Array, Array]:
+def _draw_rows(density: Density, theta: Array, given: Given, key: Array, kept: int) -> tuple[Array, Array, Array]:
     """The responses, each row's mass, and whether any draw failed."""
     u = jax_uniform(key, len(given[0]))
 
@@ -126,7 +126,7 @@ def _draw_rows(density: Density, theta: Array, given: Any, key: Array, kept: int
 _draw_rows_staged = staged(_draw_rows)
 
 
-def invert(density: Density, theta: Any, given: Any, key: Array, n: int) -> Array:
+def invert(density: Density, theta: FlatParams, given: Given, key: Array, n: int) -> Array:
     """`n` responses, one for each row of `given` if that has any columns."""
     if not given:
         table = make_table(density, theta)
@@ -150,7 +150,7 @@ def require_usable(table: Any) -> None:
 
 
 @staged
-def draw_by_sampler(sampler: Sampler, theta: Array, given: Any, key: Array, n: int) -> Any:
+def draw_by_sampler(sampler: Sampler, theta: Array, given: Given, key: Array, n: int) -> Any:
     return jax.vmap(lambda key, row: sampler(key, theta, row))(jax.random.split(key, n), given)
 
 
@@ -166,7 +166,7 @@ def check_count(n: Any) -> int:
     return int(n)
 
 
-def simulate(model: "Model", key: Any, theta: Any, data: Any) -> Any:
+def simulate(model: Definition, key: Any, theta: Params, data: DataLike) -> Any:
     key, (flat, layout) = as_key(key), flat_parameters(model, theta)
     counted = model.response is None or isinstance(data, float | Integral) or getattr(data, "shape", None) == ()
     table = None if counted else as_table(data)
@@ -181,4 +181,4 @@ def simulate(model: "Model", key: Any, theta: Any, data: Any) -> Any:
         drawn = y if model.response is None else (y,)
     if model.response is None:
         return drawn
-    return with_draws(None if counted else data, dict(zip(response_names(model), drawn, strict=True)))
+    return with_draws(None if counted else data, dict(zip(model.responses, drawn, strict=True)))

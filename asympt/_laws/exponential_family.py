@@ -11,13 +11,15 @@ from jax import Array
 
 from .._compiling.closure import Closure, close
 from .._compiling.staging import staged
+from .._inputs.aliases import Constraints, Params, Row
 from .._inputs.layout import ravel
 from .._solving.problems import Equations
+from .aliases import Support
 from .density import flat_parameters
 from .model import Model
 
 
-def _paired(statistic: Callable[..., Any], theta: Any, row: Any) -> tuple[Array, Array]:
+def _paired(statistic: Callable[..., Any], theta: Params, row: Row) -> tuple[Array, Array]:
     value = statistic(row)
     natural, flat = ravel(theta, "theta")[0], ravel(value, "T(row)")[0]
     if len(flat) != len(natural):
@@ -29,12 +31,12 @@ def _paired(statistic: Callable[..., Any], theta: Any, row: Any) -> tuple[Array,
     return natural, flat
 
 
-def _logpdf(statistic: Any, cumulant: Any, log_base: Any, theta: Any, row: Any) -> Array:
+def _logpdf(statistic: Any, cumulant: Any, log_base: Any, theta: Params, row: Row) -> Array:
     natural, value = _paired(statistic, theta, row)
     return jnp.sum(natural * value) - cumulant(theta) + (0.0 if log_base is None else log_base(row))
 
 
-def _mismatch(family: "ExponentialFamily", theta: Any, row: Any) -> Array:
+def _mismatch(family: "ExponentialFamily", theta: Params, row: Row) -> Array:
     return _paired(family.statistic, theta, row)[1] - ravel(jax.grad(family.cumulant)(theta))[0]
 
 
@@ -74,8 +76,8 @@ class ExponentialFamily(Model):
         A: Callable[[Any], Any],
         *,
         log_base: Callable[[Any], Any] | None = None,
-        constraints: Any = None,
-        support: Any = None,
+        constraints: Constraints = None,
+        support: Support = None,
         sample: Callable[..., Any] | None = None,
     ) -> None:
         if not (callable(T) and callable(A) and (log_base is None or callable(log_base))):
@@ -84,16 +86,16 @@ class ExponentialFamily(Model):
         super().__init__(logpdf, constraints=constraints, support=support, sample=sample)
         self.statistic, self.cumulant = T, A
 
-    def _cumulant_derivative(self, theta: Any, order: int) -> Array:
+    def _cumulant_derivative(self, theta: Params, order: int) -> Array:
         flat, layout = flat_parameters(self, theta)
         of_flat = lambda flat: jnp.reshape(self.cumulant(layout.unravel(flat)), ())
         return _derivative(close(of_flat, flat), flat, order)
 
-    def mean(self, theta: Any) -> Any:
+    def mean(self, theta: Params) -> Any:
         """E T = ∇A(θ), shaped like θ."""
         return ravel(theta, "theta")[1].unravel(self._cumulant_derivative(theta, 1))
 
-    def covariance(self, theta: Any) -> Array:
+    def covariance(self, theta: Params) -> Array:
         """Cov T = ∇²A(θ), which is also the Fisher information; flat, (d, d)."""
         return self._cumulant_derivative(theta, 2)
 

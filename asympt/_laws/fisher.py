@@ -27,9 +27,10 @@ from .._numerics.linalg import diagonal
 from .._solving.prepare import prepare
 from .._solving.program import Program
 from .._solving.special_values import across_special_values
+from .aliases import Given
 from .density import Density
 from .pivot import Pivot, find_pivot, has_whole_support, pivot_at, pivot_loadings, pivot_scores
-from .user_sampler import Sampler, density_and_sampler, response_names
+from .user_sampler import Sampler, density_and_sampler
 
 Score = Callable[[Density, Array, Any, Array], Array]
 
@@ -91,7 +92,7 @@ def _has_fixed_design(program: Program, slot: int) -> bool:
     )
 
 
-def _score(density: Density, theta: Array, given: Any, y: Array) -> Array:
+def _score(density: Density, theta: Array, given: Given, y: Array) -> Array:
     """The score in the predictors, or if the design is not fixed in θ."""
     program, inputs = density.program, density.inputs(given, y)
     if not _has_fixed_design(program, density.slot):
@@ -110,7 +111,9 @@ def _score_moments(score: Score, args: tuple[Density, Array, Any], products: boo
     return density.measure(theta, given), Integrand(moments, 1e-10, 120 if given else 400)
 
 
-def _moments(score: Score, size: int, density: Density, theta: Array, given: Any) -> tuple[Array, Array, Array, Array]:
+def _moments(
+    score: Score, size: int, density: Density, theta: Array, given: Given
+) -> tuple[Array, Array, Array, Array]:
     """For one row, the mean and second moments of the `size` numbers of `score`, whether they failed, and the mass."""
     args = density, theta, given
     if size > MAX_PREDICTORS:
@@ -134,15 +137,15 @@ def _exact(matrix: Array, drift: Array, failures: Array, mass: Array) -> Informa
     return Information((matrix + matrix.T) / 2, zeros, drift, zeros, failures.astype(float), mass)
 
 
-def _row_by_row(density: Density, theta: Array, given: Any, weights: Array) -> Information:
+def _row_by_row(density: Density, theta: Array, given: Given, weights: Array) -> Information:
     program, fixed = density.program, _has_fixed_design(density.program, density.slot)
     size = len(program.formula.predictors) if program.formula and fixed else len(theta)
 
-    def of_row(given: Any) -> tuple[Any, ...]:
+    def of_row(given: Given) -> tuple[Any, ...]:
         design = jax.jacrev(program.predict)(theta, density.inputs(given, 0.0)) if fixed else None
         return design, *_moments(_score, size, density, theta, given)
 
-    def of_rows(given: Any, weights: Array) -> tuple[tuple[Array, Array, Array], Array]:
+    def of_rows(given: Given, weights: Array) -> tuple[tuple[Array, Array, Array], Array]:
         rows = jax.vmap(of_row)(given) if given else jax.tree.map(lambda x: x[None], of_row(()))
         design, mean, second, failed, mass = rows
         mean, second, failures = weigh(mean, weights), weigh(second, weights), jnp.sum(failed & (weights != 0))
@@ -158,7 +161,7 @@ def _row_by_row(density: Density, theta: Array, given: Any, weights: Array) -> I
     return _exact(matrix, drift, failures, mass)
 
 
-def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Any, weights: Array) -> Information:
+def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Given, weights: Array) -> Information:
     """One integral for all rows: at equal pivots, their scores differ only by `loadings` on shared functions."""
     heaviest, d = jnp.argmax(weights), len(theta)
     base = tuple(jnp.asarray(column)[heaviest] for column in given)
@@ -211,7 +214,7 @@ class BySampling(Fisher):
     sampler: Sampler
     key: Array
 
-    def _inputs(self, key: Array, theta: Array, given: Any) -> Any:
+    def _inputs(self, key: Array, theta: Array, given: Given) -> Any:
         drawn = self.sampler(key, lax.stop_gradient(theta), given[: len(self.sampler.reads)])
         values = [*jax.tree.leaves(drawn), *given]
         reads = zip(self.sources, self.program.trace.reads, strict=True)
@@ -256,7 +259,7 @@ def make_fisher(model: Any, layout: Layout, table: Table | None, draws: int, see
         return ByQuadrature(density.program, density.read(whole), density)
     assert sampler is not None
     program, captured = prepare(model, layout, whole)
-    drawn = range(len(whole.columns)) if model.response is None else map(whole.position, response_names(model))
+    drawn = range(len(whole.columns)) if model.response is None else map(whole.position, model.responses)
     places, given = {position: i for i, position in enumerate(drawn)}, list(sampler.read(table))
     count = len(places)
     for position, dtype in program.trace.reads:

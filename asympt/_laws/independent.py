@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.aliases import Row
 from .._integration.points import sobol_points
 from .._integration.quadrature import Integral
 from .base import Law, Points, Request, RowFunction, empirical, present, with_integrand
@@ -76,7 +77,7 @@ class _Rest(RowFunction):
     known: tuple[Any, ...]
     request: Request
 
-    def __call__(self, row: Any) -> Any:
+    def __call__(self, row: Row) -> Any:
         known, laws = (*self.known, row), self.law.laws
         if len(known) == len(laws):
             return self.request(self.law.assemble(known))

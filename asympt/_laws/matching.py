@@ -11,18 +11,19 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from .._compiling.closure import close
+from .._inputs.aliases import Constraints, DataLike, Params, Row
 from .._inputs.domains import Interval
 from .._integration.panels import NODES
 from .._integration.quadrature import Integrand, carried, nodes
 from .._solving.problems import Moments, Problem
-from .density import is_integrable, takes_more_than
+from .density import takes_more_than
 from .model import Model
 
 
 def _require_support(model: Any, what: str) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"{what} needs an ap.Model, not {model!r}.")
-    if not is_integrable(model):
+    if not model.is_integrable:
         raise ValueError(f"{what} integrates the density, so the model needs the `support` of a single response.")
 
 
@@ -36,10 +37,10 @@ def _integral(compute: Callable[[], Array]) -> Array:
     return result
 
 
-def _covariates(model: Model, functions: Callable[..., Any], theta: Any, row: Any) -> Any:
+def _covariates(model: Model, functions: Callable[..., Any], theta: Params, row: Row) -> Any:
     """The row as a design of one row. Columns that nothing reads are zeros, so that they need not be numbers."""
 
-    def all_that_reads(theta: Any, row: Any) -> Any:
+    def all_that_reads(theta: Params, row: Row) -> Any:
         support = model.support(theta, row) if callable(model.support) and takes_more_than(model.support, 1) else ()
         return model.logpdf(theta, row), functions(row), jax.tree.leaves(support)
 
@@ -49,18 +50,18 @@ def _covariates(model: Model, functions: Callable[..., Any], theta: Any, row: An
     return jax.tree.unflatten(treedef, [leaf[None] for leaf in kept])
 
 
-def _moment_gaps(model: Model, functions: Callable[..., Any], theta: Any, row: Any) -> Array:
+def _moment_gaps(model: Model, functions: Callable[..., Any], theta: Params, row: Row) -> Array:
     if model.response is None and len(jax.tree.leaves(row)) > 1:
         raise ValueError("the data have several columns, so the model needs a `response`")
     law = model.at(theta, None if model.response is None else _covariates(model, functions, theta, row))
 
-    def flat(row: Any) -> Array:
+    def flat(row: Row) -> Array:
         return ravel_pytree(functions(row))[0].astype(float)
 
     return flat(row) - _integral(lambda: law.expect(flat).value)
 
 
-def _each(functions: tuple[Callable[..., Any], ...], row: Any) -> list[Any]:
+def _each(functions: tuple[Callable[..., Any], ...], row: Row) -> list[Any]:
     return [function(row) for function in functions]
 
 
@@ -91,7 +92,7 @@ def method_of_moments(model: Model, functions: Any, **options: Any) -> Moments:
     return Moments(g, constraints=model.constraints, **options)
 
 
-def _distribution_function(model: Model, theta: Any, y: Array) -> Array:
+def _distribution_function(model: Model, theta: Params, y: Array) -> Array:
     """F_θ at the sorted points `y`, from one quadrature whose panels end at them."""
     law = model.at(theta)
     if law.density is None or law.density.kind is not Interval:
@@ -114,7 +115,7 @@ def _distribution_function(model: Model, theta: Any, y: Array) -> Array:
     return jnp.where(integral.normalised & integral.accurate[0], jnp.cumsum(masses)[:-1], np.nan)
 
 
-def _squared_gaps(source: Any, theta: Any, data: Any, weights: Array) -> Array:
+def _squared_gaps(source: Any, theta: Params, data: DataLike, weights: Array) -> Array:
     if getattr(data, "ndim", None) != 1:
         raise ValueError("the data must be one column of numbers")
     ordered, order = lax.sort((data, jnp.arange(len(data))), num_keys=1)
@@ -147,7 +148,7 @@ class MinimumDistance(Problem):
     role: ClassVar[str] = "distance"
     whole_sample: ClassVar[bool] = True
 
-    def __init__(self, model: Any, *, constraints: Any = None) -> None:
+    def __init__(self, model: Any, *, constraints: Constraints = None) -> None:
         if not callable(model):
             _require_support(model, "Minimum distance")
             if model.response is not None:

@@ -1,16 +1,16 @@
 """A parametric model: a log-density, with what is needed to integrate over it and to draw from it."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
-import equinox as eqx
-
-from .._solving.problems import Problem
+from .._inputs.aliases import Constraints, Params
+from .aliases import Covariates, Support
+from .definition import Definition
 from .draws import simulate
 from .model_law import ModelLaw, law_of
 
 
-class Model(Problem):
+class Model(Definition):
     """A model given by `logpdf(theta, row)`, the log-density of one observation. θ̂ maximises its sum.
 
     With `support`, the log-density alone gives the expected information and simulated data. The functions are traced
@@ -32,20 +32,12 @@ class Model(Problem):
         0.5
     """
 
-    support: Any
-    response: Any = eqx.field(static=True)
-    sample: Callable[..., Any] | None = eqx.field(static=True)
-
-    role: ClassVar[str] = "log-density"
-    default_cov: ClassVar[str] = "observed"
-    is_likelihood: ClassVar[bool] = True
-
     def __init__(
         self,
         logpdf: Callable[..., Any],
         *,
-        constraints: Any = None,
-        support: Any = None,
+        constraints: Constraints = None,
+        support: Support = None,
         response: Any = None,
         sample: Callable[..., Any] | None = None,
     ) -> None:
@@ -55,11 +47,7 @@ class Model(Problem):
         self.support, self.sample = support, sample
         self.response = tuple(response) if isinstance(response, list) else response
 
-    @property
-    def logpdf(self) -> Callable[..., Any]:
-        return self.function
-
-    def simulate(self, key: Any, theta: Any, n: Any) -> Any:
+    def simulate(self, key: Any, theta: Params, n: Any) -> Any:
         """Draws a data set, by `sample` or else by numerical inversion of the log-density.
 
         A density that does not integrate to 1 raises, or under a JAX transformation gives NaN.
@@ -80,7 +68,7 @@ class Model(Problem):
         """
         return simulate(self, key, theta, n)
 
-    def at(self, theta: Any, covariates: Any = None) -> ModelLaw:
+    def at(self, theta: Params, covariates: Covariates = None) -> ModelLaw:
         """The law of one row under `theta`, for the functions of `asympt.theory`.
 
         Args:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from .._compiling.staging import is_eager, staged
+from .._inputs.aliases import FlatParams, Params, Row
 from .._inputs.data import Table
 from .._inputs.domains import Finite
 from .._inputs.layout import path_keys
@@ -19,15 +20,14 @@ from .._integration.measure import Measure
 from .._integration.quadrature import Integral, Integrand, expectation, nodes
 from .._solving.prepare import prepare
 from .._solving.program import Program
+from .aliases import Covariates
 from .base import Law, Points, Request, RowFunction, added, joined, present, with_integrand
 from .columns import placeholder
+from .definition import Definition
 from .density import Density, flat_parameters
 from .draws import draw_by_sampler, invert, make_table, quantiles, require_usable
 from .independent import as_law
-from .user_sampler import Sampler, density_and_sampler, response_names
-
-if TYPE_CHECKING:
-    from .model import Model
+from .user_sampler import Sampler, density_and_sampler
 
 _DRAWS, _GROUPS = 2**18, 64
 # Up to the second number of rows, a design's integrals cost less to run through its nodes than to compile apart.
@@ -47,7 +47,7 @@ class ModelLaw(Law):
     treedef: Any = eqx.field(static=True)
     order: tuple[int, ...] = eqx.field(static=True)
     shapes: tuple[Any, ...] = eqx.field(static=True)
-    theta: Any
+    theta: FlatParams
     captured: tuple[Array, ...]
     covariates: Law | None
     density: Density | None
@@ -55,7 +55,7 @@ class ModelLaw(Law):
     drawn: Points | None = None
 
     @property
-    def model(self) -> "Model":
+    def model(self) -> Definition:
         return self.origin.model
 
     @property
@@ -74,22 +74,22 @@ class ModelLaw(Law):
     def finite(self) -> bool:
         return self.density is not None and self.density.kind is Finite and self.exact
 
-    def assemble(self, covariates: Any, drawn: Any) -> Any:
+    def assemble(self, covariates: Row, drawn: Any) -> Any:
         leaves = [*jax.tree.leaves(covariates), *jax.tree.leaves(drawn)]
         return self.treedef.unflatten([leaves[i] for i in self.order])
 
-    def with_response(self, covariates: Any, y: Any) -> Any:
+    def with_response(self, covariates: Row, y: Any) -> Any:
         assert self.density is not None
         shape = self.shapes[self.density.response]
         return self.assemble(covariates, jnp.asarray(y).astype(shape.dtype).reshape(shape.shape))
 
-    def given(self, covariates: Any) -> tuple[Any, ...]:
+    def given(self, covariates: Row) -> tuple[Any, ...]:
         """The covariates that the density takes."""
         assert self.density is not None
         leaves = jax.tree.leaves(covariates)
         return tuple(leaves[self.order[position]] for position in self.density.positions)
 
-    def logpdf(self, row: Any) -> Array:
+    def logpdf(self, row: Row) -> Array:
         leaves = jax.tree.leaves(row, is_leaf=lambda x: isinstance(x, list))
         columns = [jnp.asarray(leaves[position]).astype(dtype) for position, dtype in self.program.trace.reads]
         theta, density = jnp.asarray(self.theta), self.density
@@ -154,7 +154,7 @@ class ModelLaw(Law):
 class Origin:
     """Holds the user's model. All instances are equal, so compiled code is shared among laws."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Definition) -> None:
         self.model = model
 
     def __eq__(self, other: object) -> bool:
@@ -175,7 +175,7 @@ class GivenCovariates(RowFunction):
     law: ModelLaw
     request: Request
 
-    def line(self, covariates: Any) -> tuple[Measure, Integrand]:
+    def line(self, covariates: Row) -> tuple[Measure, Integrand]:
         law, request = self.law, self.request
         assert law.density is not None
         measure = law.density.measure(jnp.asarray(law.theta), law.given(covariates))
@@ -184,11 +184,11 @@ class GivenCovariates(RowFunction):
         g = Integrand(lambda y: request(law.with_response(covariates, y)), request.tolerance, splits, request.nested)
         return measure._replace(knots=jnp.concatenate([measure.knots, knots])), g
 
-    def __call__(self, row: Any) -> Integral:
+    def __call__(self, row: Row) -> Integral:
         return expectation(lambda args: args[0].line(args[1]), (self, row))
 
 
-def _row_nodes(inner: GivenCovariates, covariates: Any) -> tuple[Any, Array, Integral]:
+def _row_nodes(inner: GivenCovariates, covariates: Row) -> tuple[Any, Array, Integral]:
     y, weights, integral = nodes(*inner.line(covariates))
     return jax.vmap(lambda y: inner.law.with_response(covariates, y))(y), weights, integral
 
@@ -197,7 +197,7 @@ _nodes = staged(_row_nodes)
 _many_nodes = staged(lambda inner, rows: jax.vmap(functools.partial(_row_nodes, inner))(rows))
 
 
-def _chunks(inner: GivenCovariates, covariates: Any, weights: np.ndarray) -> Iterator[tuple[Any, ...]]:
+def _chunks(inner: GivenCovariates, covariates: Row, weights: np.ndarray) -> Iterator[tuple[Any, ...]]:
     """For a few rows of covariates at a time: their nodes with weights, their integrals, and their own weights."""
     for first in range(0, len(weights), _CHUNK):
         index = np.arange(first, first + _CHUNK)
@@ -212,15 +212,15 @@ def table_of(law: Law) -> Table:
     return Table(treedef, tuple(placeholder(n, 1, s.shape, s.dtype) for n, (_, s) in zip(names, paths, strict=True)))
 
 
-def _order(model: "Model", covariates: Table | None, whole: Table) -> tuple[int, ...]:
+def _order(model: Definition, covariates: Table | None, whole: Table) -> tuple[int, ...]:
     if model.response is None:
         return tuple(range(len(whole.columns)))
     known = [] if covariates is None else list(covariates.columns)
-    drawn = [whole.position(name) for name in response_names(model)]
+    drawn = [whole.position(name) for name in model.responses]
     return tuple(len(known) + drawn.index(i) if i in drawn else known.index(c) for i, c in enumerate(whole.columns))
 
 
-def law_without_draws(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
+def law_without_draws(model: Definition, theta: Params, covariates: Covariates) -> ModelLaw:
     """A law that can be drawn from. If it has no density, it cannot give expectations."""
     if covariates is not None and model.response is None:
         raise ValueError("Only a model with a `response` has covariates.")
@@ -241,7 +241,7 @@ def law_without_draws(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
     return ModelLaw(Origin(model), program, *structure, flat, captured, given, density, sampler)
 
 
-def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
+def law_of(model: Definition, theta: Params, covariates: Covariates) -> ModelLaw:
     law = law_without_draws(model, theta, covariates)
     if law.density is not None:
         return law
@@ -255,6 +255,6 @@ def law_of(model: "Model", theta: Any, covariates: Any) -> ModelLaw:
     )
 
 
-def drawn_at(law: ModelLaw, theta: Any) -> ModelLaw:
+def drawn_at(law: ModelLaw, theta: FlatParams) -> ModelLaw:
     """The law at another θ, which may be traced, for draws, densities and quadrature. It has no Monte Carlo rows."""
     return dataclasses.replace(law, theta=theta, drawn=None)

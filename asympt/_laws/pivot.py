@@ -17,6 +17,7 @@ from .._integration.landmarks import Line, find_lines, reading, values_of
 from .._integration.measure import MASS_TOLERANCE, Measure
 from .._integration.quadrature import ACCURATE
 from .._solving.program import Program
+from .aliases import Given
 from .density import Density
 
 _MAX_CANDIDATES = 64
@@ -113,30 +114,30 @@ def pivot_table(pivot: Pivot, density: Density, theta: Array) -> tuple[QuantileT
     return scaled, level + jnp.log(table.mass)
 
 
-def _line_at(pivot: Pivot, density: Density, theta: Array, given: Any) -> list[Array]:
+def _line_at(pivot: Pivot, density: Density, theta: Array, given: Given) -> list[Array]:
     """A row's slope and offset."""
     return values_of(pivot.line[:2], theta, density.inputs(given, 0.0))
 
 
-def pivot_at(pivot: Pivot, density: Density, theta: Array, given: Any, y: Array) -> Array:
+def pivot_at(pivot: Pivot, density: Density, theta: Array, given: Given, y: Array) -> Array:
     slope, offset = _line_at(pivot, density, theta, given)
     return slope * (jnp.log(y) if pivot.line.logarithmic else y) + offset
 
 
-def response_at(pivot: Pivot, density: Density, theta: Array, given: Any, z: Array) -> tuple[Array, Array]:
+def response_at(pivot: Pivot, density: Density, theta: Array, given: Given, z: Array) -> tuple[Array, Array]:
     """The response at which a row's pivot is z, and log|dy/dz| there."""
     slope, offset = _line_at(pivot, density, theta, given)
     value, stretch = (z - offset) / slope, -jnp.log(jnp.abs(slope))
     return (jnp.exp(value), stretch + value) if pivot.line.logarithmic else (value, stretch)
 
 
-def _row_level(pivot: Pivot, density: Density, theta: Array, given: Any, z: Array) -> Array:
+def _row_level(pivot: Pivot, density: Density, theta: Array, given: Given, z: Array) -> Array:
     """The log-density of the pivot at z, according to one row."""
     y, stretch = response_at(pivot, density, theta, given, z)
     return jnp.where(pivot.rescales & (y <= 0), np.nan, density.logpdf(theta, given, y) + stretch)
 
 
-def pivot_scores(pivot: Pivot, density: Density, theta: Array, given: Any, y: Array) -> Array:
+def pivot_scores(pivot: Pivot, density: Density, theta: Array, given: Given, y: Array) -> Array:
     """A row's score, then 1, 1 + z·ψ and, unless the pivot only rescales, ψ: the slope of its log-density at z."""
     # ψ is taken in y, since the way through z and back could round to the other side of a kink.
     score, along = jax.grad(density.logpdf, (0, 2))(theta, given, y)
@@ -145,7 +146,7 @@ def pivot_scores(pivot: Pivot, density: Density, theta: Array, given: Any, y: Ar
     return jnp.concatenate([score, shared[:2] if pivot.rescales else shared])
 
 
-def pivot_loadings(pivot: Pivot, density: Density, theta: Array, given: Any, z: Array) -> tuple[Array, Array]:
+def pivot_loadings(pivot: Pivot, density: Density, theta: Array, given: Given, z: Array) -> tuple[Array, Array]:
     """A row's `_row_level` at z, and the coefficients of 1, 1 + z·ψ and ψ in the row's score.
 
     The rest of the score is the same function of the pivot for all rows.
@@ -157,7 +158,7 @@ def pivot_loadings(pivot: Pivot, density: Density, theta: Array, given: Any, z: 
     return level, loadings[:2] if pivot.rescales else loadings
 
 
-def has_whole_support(pivot: Pivot, density: Density, theta: Array, given: Any) -> Array:
+def has_whole_support(pivot: Pivot, density: Density, theta: Array, given: Given) -> Array:
     """Whether a row's support is all that the pivot's maps to."""
     lower, upper = density.measure(theta, given).ends
     return (lower == (0.0 if pivot.rescales or pivot.line.logarithmic else -np.inf)) & (upper == np.inf)

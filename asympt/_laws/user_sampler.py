@@ -1,6 +1,6 @@
 """A model's own `sample` function, traced once."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,15 +13,10 @@ from .._compiling.precision import require_float64
 from .._compiling.record import Record
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout, not_found
+from .aliases import Given
 from .columns import placeholder, with_columns
-from .density import Density, is_integrable, make_density, table_with_response, takes_more_than
-
-if TYPE_CHECKING:
-    from .model import Model
-
-
-def response_names(model: "Model") -> tuple[Any, ...]:
-    return model.response if isinstance(model.response, tuple) else (model.response,)
+from .definition import Definition
+from .density import Density, make_density, table_with_response, takes_more_than
 
 
 class Sampler(Record):
@@ -36,7 +31,7 @@ class Sampler(Record):
     def read(self, table: Table | None) -> tuple[Any, ...]:
         return () if table is None else tuple(table.columns[position].read(dtype) for position, dtype in self.reads)
 
-    def __call__(self, key: Array, theta: Array, given: Any) -> Any:
+    def __call__(self, key: Array, theta: Array, given: Given) -> Any:
         values = dict(zip([position for position, _ in self.reads], given, strict=True))
         avals = self.closure.arguments[2:]
         return self.closure(key, theta, [values.get(i, np.zeros(a.shape, a.dtype)) for i, a in enumerate(avals)])
@@ -57,10 +52,10 @@ def _by_response(names: tuple[Any, ...], drawn: Any) -> tuple[Any, ...]:
     return tuple(drawn)
 
 
-def make_sampler(model: "Model", layout: Layout, table: Table | None, key: Array) -> Sampler:
+def make_sampler(model: Definition, layout: Layout, table: Table | None, key: Array) -> Sampler:
     """`table` holds the covariates, if there are any."""
     require_float64()
-    sample, names = model.sample, None if model.response is None else response_names(model)
+    sample, names = model.sample, None if model.response is None else model.responses
     columns, treedef = ((), jax.tree.structure({})) if table is None else (table.columns, table.treedef)
     assert sample is not None
 
@@ -85,18 +80,18 @@ def make_sampler(model: "Model", layout: Layout, table: Table | None, key: Array
         return traced([column.exact_dtype for column in columns])
 
 
-def _drawn_table(model: "Model", sampler: Sampler, table: Table | None) -> Table:
+def _drawn_table(model: Definition, sampler: Sampler, table: Table | None) -> Table:
     """`table` with stand-ins for what `sampler` draws."""
     n = 1 if table is None else table.n
     columns = jax.tree.map(lambda s: placeholder("data", n, s.shape, s.dtype), sampler.closure.shapes)
     if model.response is None:
         return as_table(columns)
-    named = dict(zip(response_names(model), columns, strict=True))
+    named = dict(zip(model.responses, columns, strict=True))
     return as_table(named if table is None else with_columns(table, named))
 
 
 def density_and_sampler(
-    model: "Model", layout: Layout, table: Table | None, purpose: str
+    model: Definition, layout: Layout, table: Table | None, purpose: str
 ) -> tuple[Table, Density | None, Sampler | None]:
     """`table` with stand-ins for the responses, and at least one of a density to integrate and a sampler."""
     if model.sample is None:
@@ -105,7 +100,7 @@ def density_and_sampler(
     covariates = None if model.response is None else table
     sampler = make_sampler(model, layout, covariates, jax.random.key(0))
     whole = _drawn_table(model, sampler, covariates)
-    integrable = is_integrable(model) and sum(shape.size for shape in jax.tree.leaves(sampler.closure.shapes)) == 1
+    integrable = model.is_integrable and sum(shape.size for shape in jax.tree.leaves(sampler.closure.shapes)) == 1
     return whole, make_density(model, layout, whole, purpose) if integrable else None, sampler
 
 

@@ -101,7 +101,9 @@ def _version(fn: Callable[..., Any], shared: Sequence[Any]) -> _Version:
 class _Stage:
     """One version of the replicate, compiled for blocks of one size on one device."""
 
-    def __init__(self, split: _Split, device: Any, block: int, inputs: Sequence[Any], quick_compile: bool) -> None:
+    def __init__(
+        self, split: _Split, device: jax.Device, block: int, inputs: Sequence[Any], quick_compile: bool
+    ) -> None:
         self.block, self.width, self._device = block, split.width, device
         self._slots = policy_for(device).blocks_per_call
         once = for_device(split.once, device)
@@ -166,14 +168,16 @@ class Engine:
         """The replicate, with the fast solver alone."""
         return self._fast.traced
 
-    def block_size(self, device: Any, reps: int) -> int:
+    def block_size(self, device: jax.Device, reps: int) -> int:
         return policy_for(device).block_size(device, self._fast.split.largest, reps)
 
-    def chunk_size(self, device: Any, block: int) -> int:
+    def chunk_size(self, device: jax.Device, block: int) -> int:
         """How many replicates are worth handing to a worker at once."""
         return block * policy_for(device).blocks_per_chunk
 
-    def _find_stage(self, fallback: bool, device: Any, block: int, shared: Sequence[Any]) -> tuple[_Stage, list[Array]]:
+    def _find_stage(
+        self, fallback: bool, device: jax.Device, block: int, shared: Sequence[Any]
+    ) -> tuple[_Stage, list[Array]]:
         if fallback and self._fallback is None:
             self._fallback = _version(lambda r, _, *args: (self._replicate(r, *args), jnp.array(False)), shared)
         version = self._fallback if fallback and self._fallback else self._fast
@@ -185,7 +189,9 @@ class Engine:
         with split.compiling:
             return CACHE.fetch((split, device, block), build, COMPILED), constants
 
-    def _stage(self, fallback: bool, device: Any, block: int, shared: Sequence[Any]) -> tuple[_Stage, list[Array]]:
+    def _stage(
+        self, fallback: bool, device: jax.Device, block: int, shared: Sequence[Any]
+    ) -> tuple[_Stage, list[Array]]:
         """Compiled code, and the constants to run it with."""
         key = fallback, device, block
         if key not in self._stages:
@@ -194,7 +200,7 @@ class Engine:
                     self._stages[key] = self._find_stage(*key, shared)
         return self._stages[key]
 
-    def runner(self, shared: Sequence[Any], device: Any, block: int) -> Callable[[range], np.ndarray]:
+    def runner(self, shared: Sequence[Any], device: jax.Device, block: int) -> Callable[[range], np.ndarray]:
         """A thread-safe function from a range of replicate numbers to their rows."""
 
         @functools.cache

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._compiling.cache import Cache
 from .._compiling.staging import staged
+from .._inputs.aliases import DataLike
 from .._solving.status import Status
 from .external import TRIALS, Call, External, external_row, failed_row, find_shape
 from .generator import POISSON_LIMIT, unpacked
@@ -101,7 +102,7 @@ class Experiment:
         calls = (self._call(i, name, r, data) for r, (data, status) in sets if status != Status.INVALID_DATA)
         return find_shape(name, self.external[name], calls, self.level)
 
-    def _call(self, i: int, name: str, r: int, data: Any) -> Call:
+    def _call(self, i: int, name: str, r: int, data: DataLike) -> Call:
         wanted, given, root = self._wanted[name], self.cells[i].values, self.roots[i][1]
         seed = [*root.tolist(), r]
         if "key" in wanted:
@@ -126,12 +127,12 @@ class Experiment:
         kept, _ = next(self._kept_sets(i, range(r, r + 1)))
         return unpacked(jax.tree.map(jnp.asarray, kept).value)
 
-    def layout(self, device: Any, i: int, reps: int, workers: int) -> BlockLayout:
+    def layout(self, device: jax.Device, i: int, reps: int, workers: int) -> BlockLayout:
         engine = self.replicators[i].engine
         layout = block_layout(engine, device, reps, workers, self.schemes[i].width) if engine else BlockLayout(1, 1)
         return layout._replace(chunk=min(-(-reps // (8 * workers)), _EXTERNAL_CHUNK)) if self.external else layout
 
-    def runner(self, device: Any, i: int, block: int) -> Runner | None:
+    def runner(self, device: jax.Device, i: int, block: int) -> Runner | None:
         engine, key = self.replicators[i].engine, (device, i, block)
         if engine is None:
             return None
@@ -154,7 +155,7 @@ class Experiment:
                 )
         return rows
 
-    def rows(self, device: Any, i: int, numbers: range, block: int) -> np.ndarray:
+    def rows(self, device: jax.Device, i: int, numbers: range, block: int) -> np.ndarray:
         runner = self.runner(device, i, block)
         rows = runner(numbers) if runner else None
         if rows is None or self.external:
@@ -167,7 +168,7 @@ class Experiment:
             )
         return rows
 
-    def chunk(self, device: Any, i: int, numbers: range, block: int) -> np.ndarray:
+    def chunk(self, device: jax.Device, i: int, numbers: range, block: int) -> np.ndarray:
         """What the study keeps of these replicates: their rows or their tally."""
         rows = self.rows(device, i, numbers, block)
         return rows if self.keeps_rows else self.schemes[i].tally(rows, self.losses)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._inputs.aliases import DataLike
 from .._solving.status import Status
 from .generator import unpacked
 from .outcome import EXCEPTION, Shape, reduce_result
@@ -48,7 +49,7 @@ class External:
 class Call(NamedTuple):
     """What an estimator is given for one replicate. `seed` is for NumPy's global generator."""
 
-    data: Any
+    data: DataLike
     arguments: Mapping[str, Any]
     seed: list[int]
 

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -54,7 +55,7 @@ def _reachable_poissons(jaxpr: Any) -> int:
 def _is_finite(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray | jax.Array):
         return True
-    xp: Any = jnp if isinstance(leaf, jax.core.Tracer) else np
+    xp: ModuleType = jnp if isinstance(leaf, jax.core.Tracer) else np
     if leaf.dtype == np.int64:
         return xp.all(leaf != NOT_A_COUNT)
     return not jnp.issubdtype(leaf.dtype, jnp.floating) or xp.all(xp.abs(xp.asarray(leaf, dtype=float)) < _LARGEST)

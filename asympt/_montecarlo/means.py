@@ -1,18 +1,30 @@
 """The mean of a random vector at each of several parameter values, without keeping the replicates."""
 
-import functools
 from collections.abc import Callable
 from numbers import Integral
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._compiling.precision import require_float64
+from .._compiling.staging import staged
+from .._integration.points import MAX_PARETO_SHAPE, pareto_shape, tail_length
 from .engine import Engine
 from .measures import mean_from
 from .streams import MAX_REPS, replicate_key, stream_roots
 from .tally import merge, moments
 from .workers import run_chunks
+
+# If a mean is infinite, then in 99% of samples the largest value is more than this share of the sum, and this many
+# times the tenth largest.
+_SHARE_OF_LARGEST, _LEAD_OF_LARGEST = 0.02, 2.5
+
+
+def _may_be_infinite(tail: np.ndarray, total: float) -> bool:
+    """Whether a mean may not exist, from the largest sizes in falling order, and the sum of all sizes."""
+    dominated = len(tail) >= 10 and tail[0] > max(_SHARE_OF_LARGEST * total, _LEAD_OF_LARGEST * tail[9])
+    return dominated and bool(staged(pareto_shape)(jnp.asarray(tail)) > MAX_PARETO_SHAPE)
 
 
 def simulated_means(
@@ -20,7 +32,7 @@ def simulated_means(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Means of `draw(data_key, other_key, point)` and their Monte Carlo errors, a row for each point.
 
-    Every point sees the same keys.
+    Every point sees the same keys. Where the tail is so heavy that the mean may not exist, it is NaN.
     """
     require_float64()
     if not isinstance(reps, Integral) or not 2 <= reps <= MAX_REPS:
@@ -33,8 +45,15 @@ def simulated_means(
     engine = Engine(replicate, [roots, points[0]])
 
     def at(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        tallies = (moments(rows.T) for _, rows in run_chunks(engine, [roots, point], reps))
-        return mean_from(functools.reduce(merge, tallies))
+        tally, totals = None, 0.0
+        tails: list[np.ndarray] = []
+        for _, rows in run_chunks(engine, [roots, point], reps):
+            tally = moments(rows.T) if tally is None else merge(tally, moments(rows.T))
+            tails = [-np.sort(-np.concatenate([*tails, np.abs(rows)]), 0)[: tail_length(reps)]]
+            totals += np.abs(rows).sum(0)
+        assert tally is not None
+        mean, error = mean_from(tally)
+        return np.where(list(map(_may_be_infinite, tails[0].T, np.ravel(totals))), np.nan, mean), error
 
     with np.errstate(invalid="ignore"):
         means, errors = zip(*map(at, points), strict=True)

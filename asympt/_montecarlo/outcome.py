@@ -1,6 +1,7 @@
 """Reduces whatever an estimator returns to the numbers that a study keeps."""
 
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -71,11 +72,11 @@ def _is_result(value: Any) -> bool:
     return _has_errors(value) or _has(value, "pvalue")
 
 
-def _unless_failed(xp: Any, status: Any, holds: Any) -> Any:
+def _unless_failed(xp: ModuleType, status: Any, holds: Any) -> Any:
     return xp.where(estimate_is_valid(status) & ~xp.all(xp.asarray(holds)), Status.FAILED.value, status)
 
 
-def _flat(xp: Any, value: Any, size: int, what: str) -> Any:
+def _flat(xp: ModuleType, value: Any, size: int, what: str) -> Any:
     flat = xp.ravel(xp.asarray(value, dtype=float))
     if len(flat) != size:
         raise ValueError(f"The result's `{what}` has {len(flat)} numbers where {size} are needed.")
@@ -84,7 +85,7 @@ def _flat(xp: Any, value: Any, size: int, what: str) -> Any:
 
 def reduce_result(result: Any, level: float) -> tuple[Any, Shape]:
     """The status and numbers of a result as one vector, in which a failed estimate is NaN."""
-    xp: Any = np if is_eager() else jnp
+    xp: ModuleType = np if is_eager() else jnp
     status = xp.asarray(Status.OK.value)
     with_errors = _has_errors(result)
     if _is_result(result):

@@ -10,19 +10,17 @@ import json
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from .._jaxprs.digest import lasting_digest
 from .archive import Header
+from .experiment import Experiment
 from .grid import Cell, in_cell, label_of
 from .python_code import code_hashes, code_only, whole_hash
 from .replicator import Replicator
-
-if TYPE_CHECKING:
-    from .experiment import Experiment
 
 Record = dict[str, Any]
 
@@ -54,7 +52,7 @@ def _changed(then: dict[str, str], now: dict[str, str]) -> list[str]:
 class Programs:
     """The records of an experiment's cells, and their comparison with stored ones."""
 
-    def __init__(self, experiment: "Experiment") -> None:
+    def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._code = experiment, dict(experiment.external_code)
         for name, loss in {} if experiment.keeps_rows else experiment.losses.items():
             self._code |= code_hashes(loss, f"loss {name!r}")
@@ -144,7 +142,7 @@ def _program_differences(stored: Header, traces: dict[str, str] | None, code: di
         yield from (f"{name} has changed" for name in _changed(then["code"], code))
 
 
-def summary_of(experiment: "Experiment") -> dict[str, str]:
+def summary_of(experiment: Experiment) -> dict[str, str]:
     """All the hashes of an experiment's programs, to compare what a worker has unpacked with what was sent."""
     programs = Programs(experiment)
     found: dict[str, str] = {}
@@ -154,7 +152,7 @@ def summary_of(experiment: "Experiment") -> dict[str, str]:
     return found
 
 
-def require_same_on_worker(experiment: "Experiment", sent: dict[str, str]) -> None:
+def require_same_on_worker(experiment: Experiment, sent: dict[str, str]) -> None:
     experiment.external_code = experiment.hash_external()
     if changed := _changed(sent, summary_of(experiment)):
         raise ValueError(

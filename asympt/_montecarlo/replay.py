@@ -37,7 +37,7 @@ def _sketch(values: np.ndarray) -> list[float]:
     return [float(x) for x in (*sums, np.linalg.norm(flat - flat.sum() / len(flat)), np.linalg.norm(flat))]
 
 
-def replay(experiment: Experiment, device: Any, i: int, block: int) -> dict[str, Any]:
+def replay(experiment: Experiment, device: jax.Device, i: int, block: int) -> dict[str, Any]:
     """What the first replicates of a cell give."""
     scheme, data = experiment.schemes[i], {}
     for r, (values, _) in enumerate(experiment.data_sets(i, range(_DATA_SETS))):

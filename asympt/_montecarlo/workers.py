@@ -53,7 +53,7 @@ def thread_devices() -> list[Any]:
     return list(itertools.islice(itertools.cycle(devices), count))
 
 
-def block_layout(engine: Engine, device: Any, reps: int, workers: int, width: int = 1) -> BlockLayout:
+def block_layout(engine: Engine, device: jax.Device, reps: int, workers: int, width: int = 1) -> BlockLayout:
     block = engine.block_size(device, reps)
     usual = engine.chunk_size(device, block)
     if spare := reps // (max(_CHUNKS, 8 * workers) * usual):
@@ -66,7 +66,7 @@ def block_layout(engine: Engine, device: Any, reps: int, workers: int, width: in
 class Runner:
     """Runs an engine on one device. When the device's memory runs out, it goes on with smaller blocks."""
 
-    def __init__(self, engine: Engine, shared: Sequence[Any], device: Any, block: int) -> None:
+    def __init__(self, engine: Engine, shared: Sequence[Any], device: jax.Device, block: int) -> None:
         self._engine, self._shared, self._device, self._block = engine, shared, device, block
         self._run: Callable[[range], np.ndarray] | None = None
         self._lock = threading.Lock()

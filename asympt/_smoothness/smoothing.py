@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._derivatives.tracing import Trace
+from .._derivatives.tracing import Inputs, Trace
 from .sides import is_zero
-from .switches import Inputs, Switches
+from .switches import Switches
 
 # A gap of exactly 0 is moved by this share of the width, because the formulas below divide by it.
 _OFF_ZERO = 1e-9

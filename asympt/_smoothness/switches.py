@@ -7,7 +7,7 @@ is measured later, on the user's data at the estimate.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from .._derivatives.tracing import Trace
+from .._derivatives.tracing import Inputs, Trace
 from .._jaxprs.interpreter import equations, rewrite
 from .._jaxprs.smooth_operations import SMOOTH
 from .branching import Branching
@@ -25,7 +25,6 @@ from .sides import SideRule, Sides, Switch
 from .switch_rules import safe_root
 
 # The captured values and the columns that a trace takes.
-Inputs = tuple[Sequence[Array], Sequence[Array]]
 
 
 def _run(trace: Trace, positive: np.ndarray, branching: Branching, theta: Array, inputs: Inputs) -> Value:

@@ -35,10 +35,13 @@ class Breaks(NamedTuple):
     known: Array
 
 
+def _calls_unweighted(objective: Objective) -> Objective:
+    return objective if objective.call_weights is None else dataclasses.replace(objective, weights=None)
+
+
 def pull_of_sides(objective: Objective, theta: Array, sides: Array, units: Units) -> Array:
     """The slope in each side, (rows, gaps), of the unweighted maximand or of a sum of the equations."""
-    if not objective.program.whole_sample and objective.weights is not None:
-        objective = dataclasses.replace(objective, weights=None)
+    objective = _calls_unweighted(objective)
 
     def total(sides: Array) -> Array:
         given = with_sides(objective, sides)
@@ -67,10 +70,7 @@ def measure_breaks(task: Task, theta: Array, gaps: Gaps, units: Units) -> Breaks
 
     def cross(chosen: tuple[Array, Array, Array]) -> Breaks:
         row, place, step = chosen
-        part = objective
-        if not program.whole_sample:
-            columns = tuple(jnp.asarray(column)[row][None] for column in objective.columns)
-            part = dataclasses.replace(objective, columns=columns, weights=None)
+        part = _calls_unweighted(objective.calls(row[None]))
 
         def newton(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             t, _, before = state

@@ -73,7 +73,7 @@ def check_derivatives(task: Task, solution: Solution) -> tuple[Array, Array]:
         # Over one standard error a maximand falls by about this.
         unit = jnp.max(jnp.where(errors > 0, errors**2 / diagonal(solution.inverse_bread), 0.0))
         continuous = jnp.abs(missed.value) <= 0.1 * unit * length**2 + 1e-12 * jnp.abs(solution.value)
-        return continuous | (not task.objective.program.maximises), right, jnp.all(jnp.isfinite(missed.score))
+        return continuous | (not task.goal.maximises), right, jnp.all(jnp.isfinite(missed.score))
 
     # The function need not be defined as far away as that.
     def nearer(state: tuple[Array, tuple[Array, Array, Array]]) -> tuple[Array, tuple[Array, Array, Array]]:
@@ -94,4 +94,4 @@ def differenced_share(task: Task, solution: Solution, narrowing: Array | float =
     scale = jnp.linalg.norm(natural, axis=1)
     scale = jnp.where(scale > 0, scale, 1.0)
     share = -missed.T @ jnp.linalg.pinv(natural / scale[:, None], rtol=1e-12) / scale[None, :]
-    return (share + share.T) / 2 if task.objective.program.maximises else share
+    return (share + share.T) / 2 if task.goal.maximises else share

@@ -30,19 +30,12 @@ def switches_of(objective: Objective) -> Switches:
 
 def raw_gaps(objective: Objective, theta: Array) -> tuple[Array, Array]:
     """The gaps and their sharp sides, each (rows, gaps). A whole sample counts as one row."""
-    switches = switches_of(objective)
-    if objective.program.whole_sample:
-        gaps, sides = switches.gaps(theta, objective.whole_inputs())
-        return gaps[None], sides[None]
-    return objective.map_rows(lambda inputs: switches.gaps(theta, inputs))
+    return objective.map_calls(lambda inputs: switches_of(objective).gaps(theta, inputs))
 
 
 def with_sides(objective: Objective, sides: Array) -> Objective:
     """The objective with its sides given, (rows, gaps), and no longer set by θ."""
-    objective = dataclasses.replace(objective, program=objective.program.with_given_sides)
-    if objective.program.whole_sample:
-        return dataclasses.replace(objective, captured=(*objective.captured, sides[0]))
-    return dataclasses.replace(objective, columns=(*objective.columns, sides))
+    return dataclasses.replace(objective, program=objective.program.with_given_sides).with_input(sides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +55,7 @@ class Pools:
 
     @property
     def weights(self) -> Array | None:
-        return None if self.objective.program.whole_sample else self.objective.weights
+        return self.objective.call_weights
 
     def spread(self, values: Array | np.ndarray) -> Array:
         """From a value for each pool to one for each gap, (1, gaps)."""
@@ -121,7 +114,7 @@ def measure_units(objective: Objective, theta: Array) -> Units:
 def probe_direction(task: Task, theta: Array, units: Units | None) -> Array:
     """A direction without pattern among the parameters that may move, in which each moves by its own scale."""
     scale = jnp.where(theta == 0, 1.0, jnp.abs(theta))
-    if units is not None and task.objective.program.maximises:
+    if units is not None and task.goal.maximises:
         scale = units.term * units.per_score
     if task.free is not None:
         scale = jnp.where(jnp.abs(task.chart.jacobian(task.chart.coordinates(theta))) @ task.movable != 0, scale, 0.0)

@@ -5,7 +5,6 @@ delta is replaced by a normal kernel (Powell, 1991), wide enough to cover the sh
 rule of Hall and Sheather (1988) gives.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from jax import Array, lax
 from jax.scipy import special
 
 from .._derivatives.sums import weigh
-from .._numerics.chunks import chunk_length, scan_rows
 from .._numerics.linalg import irregular
 from .breaks import Breaks, pull_of_sides
 from .gaps import Gaps, Pools, Units, raw_gaps, switches_of, with_sides
@@ -40,15 +38,7 @@ class KinkShare(NamedTuple):
 
 
 def _summed(objective: Objective, fn: Callable[..., Array], arrays: tuple[Array, ...], width: int) -> Array:
-    """Σ fn(part, *rows of `arrays`) over parts of the rows."""
-    if objective.program.whole_sample:
-        return fn(objective, *arrays)
-
-    def of_part(rows: tuple[tuple[Array, ...], ...], weights: Array | None) -> tuple[Array, tuple[()]]:
-        return fn(dataclasses.replace(objective, columns=rows[0], weights=weights), *rows[1]), ()
-
-    length = chunk_length(objective.columns, width)
-    total: Array = scan_rows(of_part, (objective.columns, arrays), objective.weights, length)[0]
+    total: Array = objective.scan(lambda *part: (fn(*part), ()), width, *arrays)[0]
     return total
 
 
@@ -154,7 +144,7 @@ def kink_share(objective: Objective, theta: Array, gaps: Gaps, breaks: Breaks, u
         slopes = jnp.where((density != 0)[..., None] | (tied != 0)[..., None], slopes, 0.0)
         amounts = jnp.concatenate([-density[..., None] * slopes, tied[..., None]], -1)
         if maximises:
-            amounts = amounts * weigh(known[0], None if part.program.whole_sample else part.weights)[..., None]
+            amounts = amounts * weigh(known[0], part.call_weights)[..., None]
             return jnp.einsum("nki,nkj->ij", slopes, amounts)
 
         def jumps(sides: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._numerics.linalg import diagonal, positive_inverse, with_identity
+from .._numerics.linalg import diagonal
 from .objective import Sums
 from .solution import Task
 
@@ -22,7 +22,7 @@ class Linearisation(NamedTuple):
 
 def carried(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> tuple[Array, Array]:
     """Score and bread in the box, or with `free_scale` in the chart's unconstrained coordinates."""
-    chart, maximises = task.chart, task.objective.program.maximises
+    chart, maximises = task.chart, task.goal.maximises
     score, bread = sums.score, sums.bread
     if not chart.is_identity:
         jacobian = chart.jacobian(u)
@@ -40,23 +40,9 @@ def carried(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> tuple[Arra
 
 def linearise(task: Task, u: Array, sums: Sums, *, free_scale: bool) -> Linearisation:
     """The `carried` score, and the inverse of its bread among the coordinates that may move."""
-    free, maximises = task.free, task.objective.program.maximises
+    free = task.free
     score, bread = carried(task, u, sums, free_scale=free_scale)
-    if maximises:
-        bread = with_identity(bread, free)
-        inverse, definite = positive_inverse(bread)
-        inflation = jnp.where(definite, jnp.max(diagonal(bread) * diagonal(inverse)), np.inf)
-    else:
-        if task.whitener is None:
-            bread = with_identity(bread, free)
-            inverse = jnp.linalg.inv(bread)
-        else:
-            tall = task.whitener @ bread
-            if free is not None:
-                tall = jnp.concatenate([jnp.where(free[None, :], tall, 0.0), jnp.diag((~free).astype(float))])
-            q, r = jnp.linalg.qr(tall)
-            inverse = jax.scipy.linalg.solve_triangular(r, q[: len(task.whitener)].T @ task.whitener)
-        inflation = jnp.max(jnp.sum(jnp.abs(inverse * bread.T), 1))
+    inverse, inflation = task.goal.invert(bread, free, task.whitener)
     if free is not None:
         inverse = jnp.where(free[:, None], inverse, 0.0)
         score = score if task.whitener is not None else jnp.where(free, score, 0.0)
@@ -68,7 +54,7 @@ def to_natural(task: Task, u: Array, inverse: Array) -> Array:
     if task.chart.is_identity:
         return inverse
     jacobian = task.chart.jacobian(u)
-    return jacobian @ inverse @ jacobian.T if task.objective.program.maximises else jacobian @ inverse
+    return task.goal.scores_along(jacobian @ inverse, jacobian.T)
 
 
 def invert_information(task: Task, u: Array, information: Array) -> tuple[Array, Array]:

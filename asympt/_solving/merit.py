@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._derivatives.sums import weigh
+from .goals import MOMENTS, SQUARES
 from .objective import Objective
 from .solution import Task
 
@@ -67,7 +68,7 @@ class MeritFunction(NamedTuple):
             size = jnp.linalg.norm(residual)
             noise = jnp.linalg.norm(jnp.abs(self.whitener) @ jnp.sqrt(spread * objective.count))
             curvature = along.T @ along
-            if near_top is not None and objective.program.form == "moments" and not objective.program.switches:
+            if near_top is not None and objective.program.goal == MOMENTS and not objective.program.switches:
                 pull = residual @ self.whitener
                 curvature += jnp.where(near_top, self._curvature_of_moments(u, directions, pull), 0.0)
             return Expansion(-0.5 * size**2, size * (size + noise), -residual @ plain, curvature)
@@ -88,7 +89,7 @@ class MeritFunction(NamedTuple):
             half = 0.5 * residual @ residual
             return Expansion(-half, half, gradient, along @ along.T)
 
-        local = objective.in_chunks(squares if gauss_newton and objective.program.form == "residual" else exact, len(u))
+        local = objective.in_chunks(squares if gauss_newton and objective.program.goal == SQUARES else exact, len(u))
         if objective.program.is_likelihood:
             return local._replace(magnitude=local.magnitude + objective.mass / objective.count)
         return local
@@ -96,7 +97,7 @@ class MeritFunction(NamedTuple):
 
 def merit_at(task: Task, u: Array) -> MeritFunction:
     """The merit function, with a system of equations scaled so that near `u` none outweighs the others."""
-    if task.objective.program.maximises or task.whitener is not None:
+    if task.goal.maximises or task.whitener is not None:
         return MeritFunction(task, task.whitener)
     _, slopes, spread = MeritFunction(task, None).equations(u, jnp.eye(len(u)))
 

@@ -4,18 +4,18 @@ It accepts a point only where the step has vanished and the curvature is definit
 the same as at the point before. Separated data, ridges, boundaries and kinks fail one of those.
 """
 
-import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._compiling import batching
 from .._compiling.precision import EPS
+from .._numerics.iterations import Progress, Trial, damped_steps
 from .._numerics.linalg import diagonal, irregular, matmul, sandwich
 from . import thresholds as limits
+from .goals import MAXIMUM, ROOT
 from .linearisation import carried, linearise, to_natural, value_of, without_scores
 from .objective import Passes
 from .solution import FULL_TOLERANCE, Solution, Task, interior_solution
@@ -47,12 +47,7 @@ class _Point(NamedTuple):
     sound: Array
 
 
-class _State(NamedTuple):
-    best: _Point
-    move: Array
-    passes: Array
-    settled: Array
-    running: Array
+_State: TypeAlias = Progress[_Point]
 
 
 def _secant_inverse(before: _Point, move: Array, score: Array) -> Array:
@@ -86,7 +81,7 @@ def _residual_term(before: _Point, now: _Point, move: Array) -> Array:
     return jnp.where(convex & (jnp.abs(share) < limits.ANDERSON_REACH), share * (move - change * now.unit), 0.0)
 
 
-class _Trial(NamedTuple):
+class _Examined(NamedTuple):
     """A new point, and whether its curvature is that of the best point so far."""
 
     point: _Point
@@ -98,9 +93,9 @@ def _near(plan: _Plan) -> Array | float:
     return plan.tolerance if plan.smoothed and plan.tolerance is not None else 1.0
 
 
-def _examine(task: Task, passes: Passes, plan: _Plan, state: _State) -> _Trial:
+def _examine(task: Task, passes: Passes, plan: _Plan, state: _State) -> _Examined:
     """One pass over the rows at the end of the state's move, and Newton's step from there."""
-    objective, best, first = task.objective, state.best, state.passes == 0
+    objective, best, first = task.objective, state.best, state.trials == 0
     z = best.z + state.move
     u = task.in_box(z)
     sums = (passes.without_bread if plan.secant else passes)(task.chart.natural(u))
@@ -110,7 +105,7 @@ def _examine(task: Task, passes: Passes, plan: _Plan, state: _State) -> _Trial:
     step, value = matmul(inverse, score), value_of(task, sums)
     if sums.spread is None and len(z) > 1 and not (plan.smoothed or plan.secant):
         # Far from a maximum the cross terms mislead, and can throw a mixture into a spurious one.
-        early = jnp.isinf(inflation) & (state.passes < limits.CAUTIOUS_PASSES)
+        early = jnp.isinf(inflation) & (state.trials < limits.CAUTIOUS_PASSES)
         own = jnp.abs(diagonal(carried(task, u, sums, free_scale=True)[1]))
         step = jnp.where(early, jnp.where(score == 0, 0.0, limits.CAUTIOUS_STEP * score / own), step)
     drift: Array | float = limits.STEADY_DRIFT
@@ -130,13 +125,13 @@ def _examine(task: Task, passes: Passes, plan: _Plan, state: _State) -> _Trial:
         distance = jnp.sum((step / unit) ** 2)
         steady = jnp.all(matmul((inverse - best.inverse) ** 2, sums.spread) <= (drift * unit) ** 2)
     point = _Point(z, value, score, inverse, step, unit, distance, inflation < limits.FAST_INFLATION)
-    return _Trial(point, steady & (~first | (plan.inverse is not None)))
+    return _Examined(point, steady & (~first | (plan.inverse is not None)))
 
 
 def _is_accepted(task: Task, plan: _Plan, state: _State, new: _Point) -> Array:
     """Whether the new point replaces the best one."""
     best, near = state.best, _near(plan)
-    if task.objective.program.maximises:
+    if task.goal.maximises:
         # Near the top, rounding in the value can hide a gain that the gradient still shows.
         closer = (best.distance < limits.NEAR_TOP * near) & (new.distance < limits.NEARER_TOP * near)
         better = (new.value > best.value) | closer
@@ -148,15 +143,15 @@ def _is_accepted(task: Task, plan: _Plan, state: _State, new: _Point) -> Array:
     else:
         # Deuflhard's test, which does not depend on how the equations are scaled.
         better = jnp.sum((matmul(best.inverse, new.score) / best.unit) ** 2) < best.distance
-    better |= (best.distance < limits.AT_TOP * near) | (state.passes == 0)
-    return state.running & jnp.isfinite(new.value + new.distance) & better
+    better |= (best.distance < limits.AT_TOP * near) | (state.trials == 0)
+    return jnp.isfinite(new.value + new.distance) & better
 
 
-def _stopping(task: Task, plan: _Plan, state: _State, trial: _Trial) -> tuple[Array, Array]:
+def _stopping(task: Task, plan: _Plan, state: _State, trial: _Examined) -> tuple[Array, Array]:
     """If the trial is accepted: whether it is settled, and whether it only lacks a second look at the curvature."""
     new, program = trial.point, task.objective.program
     # A criterion's distances have no known scale, and Gauss–Newton's last step does not square the error.
-    quadratic = program.is_likelihood or program.form == "equations"
+    quadratic = program.is_likelihood or program.goal == ROOT
     enough = task.tolerance if quadratic and plan.inverse is None else FULL_TOLERANCE
     vanished = (new.distance < enough) | jnp.all(jnp.abs(new.step) <= 2 * EPS * jnp.abs(new.z))
     if plan.tolerance is not None:
@@ -178,7 +173,7 @@ def _next_move(task: Task, plan: _Plan, state: _State, new: _Point, unproven: Ar
     if plan.smoothed or plan.secant:
         move = new.step
     elif task.whitener is None:
-        move = new.step + _third_order_term(state.best, new, state.move, task.objective.program.maximises)
+        move = new.step + _third_order_term(state.best, new, state.move, task.goal.maximises)
     else:
         move = new.step + _residual_term(state.best, new, state.move)
     probe = (limits.PROBE_ERRORS * new.unit + limits.PROBE_SHARE * jnp.abs(new.z)) * irregular(len(new.z))
@@ -192,17 +187,13 @@ def _next_move(task: Task, plan: _Plan, state: _State, new: _Point, unproven: Ar
 def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
     chart, program, stragglers = task.chart, task.objective.program, batching.straggler_share()
 
-    def advance(state: _State) -> _State:
+    def try_move(state: _State) -> Trial[_Point]:
         trial = _examine(task, passes, plan, state)
         new = trial.point
         accepted = _is_accepted(task, plan, state, new)
         settled, unproven = _stopping(task, plan, state, trial)
-        settled &= accepted
-        move = jnp.where(accepted, _next_move(task, plan, state, new, unproven), limits.BACKTRACK * state.move)
-        hopeless = jnp.where(accepted, (new.distance < limits.AT_TOP * _near(plan)) & ~new.sound, state.passes == 0)
-        running = state.running & ~settled & ~hopeless
-        best = batching.choose(accepted, new, state.best)
-        return _State(best, move, state.passes + 1, state.settled | settled, running)
+        hopeless = jnp.where(accepted, (new.distance < limits.AT_TOP * _near(plan)) & ~new.sound, state.trials == 0)
+        return Trial(new, accepted, _next_move(task, plan, state, new, unproven), settled, hopeless)
 
     z = chart.to_free(task.start)
     if task.free is not None:
@@ -211,11 +202,8 @@ def _iterate(task: Task, passes: Passes, active: Array, plan: _Plan) -> _State:
     score = jnp.zeros(len(z) if program.maximises else program.equation_count)
     inverse = jnp.zeros((len(z), len(score))) if plan.inverse is None else plan.inverse
     blank = _Point(z, jnp.array(-np.inf, float), score, inverse, zeros, zeros, jnp.array(np.inf, float), no)
-    return lax.while_loop(
-        lambda state: (state.passes < limits.MAX_PASSES) & (batching.share_of_batch(state.running) > stragglers),
-        advance,
-        _State(blank, zeros, jnp.array(0), no, active),
-    )
+    worth_going_on = lambda running: batching.share_of_batch(running) > stragglers
+    return damped_steps(try_move, blank, len(z), limits.MAX_PASSES, active, worth_going_on)
 
 
 def _landing(task: Task, end: _State) -> Array:
@@ -238,8 +226,7 @@ def _head_start(task: Task, passes: Passes, active: Array) -> tuple[Task, Array 
     stride = min(objective.length // fewest, limits.MAX_STRIDE) | 1
     if objective.program.whole_sample or stride < limits.MIN_STRIDE or objective.length * size < limits.LARGE_SAMPLE:
         return task, None
-    columns, weights = jax.tree.map(lambda rows: rows[::stride], (objective.columns, objective.weights))
-    part = task._replace(objective=dataclasses.replace(objective, columns=columns, weights=weights))
+    part = task._replace(objective=objective.calls(slice(None, None, stride)))
     rough = _iterate(part, part.objective.passes(), active, _Plan(limits.SUBSAMPLE_DISTANCE * size))
     usable = rough.settled & rough.best.sound
     task = task._replace(start=jnp.where(usable, _landing(task, rough), task.start))
@@ -271,6 +258,6 @@ def newton(task: Task, active: Array) -> tuple[Solution, Array]:
         # comparison of breads could miss separated data, whose scores do not cancel.
         step = step if chart.is_identity else chart.jacobian(u) @ step
         settled &= jnp.all(step**2 <= limits.SANDWICH_DISTANCE * diagonal(variance) + (4 * EPS * theta) ** 2)
-    if program.form == "maximand":
+    if program.goal == MAXIMUM:
         settled &= ~jnp.any(without_scores(theta, variance, inverse))
     return interior_solution(task, u, best.value, inverse, variance, jnp.int32(Status.OK)), settled

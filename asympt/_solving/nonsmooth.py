@@ -13,6 +13,7 @@ from .._numerics.linalg import diagonal
 from .breaks import measure_breaks
 from .differenced_bread import check_derivatives
 from .gaps import Gaps, measure_gaps, measure_units, switches_of
+from .goals import MOMENTS
 from .linearisation import linearise
 from .merit import merit_at
 from .newton import approach
@@ -70,7 +71,7 @@ def _follow(
     """
     objective, chart, walled = task.objective, task.chart, switches_of(task.objective).may_be_wall.any()
     # More moments than parameters cannot all cross zero at once, so finer smoothing would only add local optima.
-    surplus = objective.program.form == "moments"
+    surplus = objective.program.goal == MOMENTS
     finest = 0.5 / jnp.sqrt(objective.count) if surplus else 0.0
 
     def ahead(path: _Path, share: Array | float) -> Array:
@@ -128,7 +129,7 @@ def _assess(
     inner, switches = task._replace(free=task.movable & ~at_bound), switches_of(objective)
     plain = sums_between_switches(task, chart.natural(u))
     sums = plain._replace(bread=plain.bread + found.bread)
-    surplus = objective.program.form == "moments"
+    surplus = objective.program.goal == MOMENTS
     if last is not None and not surplus:
         sums = sums._replace(score=jnp.where(followed, last.objective.score(chart.natural(last.start)), sums.score))
     solution, step = solution_from(inner, u, sums)

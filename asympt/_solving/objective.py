@@ -14,6 +14,7 @@ from .._compiling.record import Record
 from .._compiling.staging import stored
 from .._derivatives.exact_values import special_gaps
 from .._derivatives.sums import PreparedRows, weigh
+from .._derivatives.tracing import Inputs
 from .._numerics.chunks import chunk_length, scan_rows
 from .program import Program
 from .special_values import distances, find_stencil, interpolated, nudged
@@ -41,6 +42,7 @@ class Sums(NamedTuple):
 class Objective(Record):
     """Σ wᵢ·term(θ, rowᵢ), for flat θ on the natural scale.
 
+    The function is called once for each row; `WholeSample` is the other way in which rows can enter.
     A law is this with quadrature weights, and a bootstrap sample this with counts. Weights are frequencies
     unless `sampling`, and a row of weight 0 is absent.
 
@@ -61,7 +63,7 @@ class Objective(Record):
     @property
     def length(self) -> int:
         """How many terms there are, with those that have no weight."""
-        return self.program.trace.shape[0] if self.program.whole_sample else len(self.columns[0])
+        return len(self.columns[0])
 
     @property
     def count(self) -> Array:
@@ -85,22 +87,54 @@ class Objective(Record):
             checks.append(jnp.all(jnp.isfinite(self.weights) & (self.weights >= 0)))
         return jnp.all(jnp.stack(checks))
 
-    def map_rows(self, fn: Callable[[Any], T]) -> T:
-        """`fn(inputs)` for every row, where `inputs` is what the methods of `Program` take."""
+    @property
+    def sees_weights(self) -> bool:
+        """Whether rows enter each other's terms by their weights, so that the bread is not linear in those."""
+        return False
+
+    @property
+    def call_weights(self) -> Array | None:
+        """The weight of each call of the function."""
+        return self.weights
+
+    def inputs_at(self, call: int | Array) -> Inputs:
+        """What the methods of `Program` take, in one call of the function."""
+        return self.captured, [jnp.asarray(column)[call] for column in self.columns]
+
+    def map_calls(self, fn: Callable[[Inputs], T]) -> T:
+        """`fn(inputs)` for every call of the function, stacked."""
         # JAX 0.10 cannot carry a NumPy array through `vmap` into a function with a derivative rule of its own.
         return jax.vmap(lambda row: fn((self.captured, row)))(tuple(map(jnp.asarray, self.columns)))
 
-    def whole_inputs(self) -> Any:
-        """The `inputs` of a function of the whole sample."""
-        return self.captured, self.columns
+    def by_term(self, results: Array) -> Array:
+        """From results for each call that are shaped like the function's output, to a first axis for the terms."""
+        return results
+
+    def calls(self, chosen: slice | Array) -> "Objective":
+        """The objective of some of the calls."""
+        columns, weights = jax.tree.map(lambda rows: jnp.asarray(rows)[chosen], (self.columns, self.weights))
+        return dataclasses.replace(self, columns=columns, weights=weights)
+
+    def with_input(self, values: Array) -> "Objective":
+        """For a program that takes one more input, of which `values` has one for each call."""
+        return dataclasses.replace(self, columns=(*self.columns, values))
+
+    def scan(self, fn: Callable[..., tuple[Any, Any]], width: int, *arrays: Array) -> tuple[Any, Any]:
+        """`fn(part, *its rows of arrays)` over parts of the calls, sized as if each had `width` more numbers.
+
+        The first results are added, and the second joined.
+        """
+
+        def of_part(rows: tuple[tuple[Array, ...], ...], weights: Array | None) -> tuple[Any, Any]:
+            return fn(dataclasses.replace(self, columns=rows[0], weights=weights), *rows[1])
+
+        return scan_rows(of_part, (self.columns, arrays), self.weights, chunk_length(self.columns, width))
 
     def _outputs_as_written(self, theta: Array) -> Array:
-        if self.program.whole_sample:
-            return self.program.output(theta, self.whole_inputs())[:, None]
-        return self.map_rows(lambda inputs: self.program.output(theta, inputs))
+        return self.map_calls(lambda inputs: self.program.output(theta, inputs))
 
     def _total_as_written(self, theta: Array) -> Array:
-        return jnp.sum(weigh(jax.vmap(self.program.term_from)(self._outputs_as_written(theta)), self.weights), 0)
+        return jnp.sum(weigh(jax.vmap(self.program.goal.term)(self._outputs_as_written(theta)), self.weights), 0)
 
     def _across(self, theta: Array, fn: Callable[[Array], T]) -> T:
         """`fn(theta)`, interpolated if θ is on or beside a special value."""
@@ -108,13 +142,9 @@ class Objective(Record):
         if gaps is None:
             return fn(theta)
         rows, still = lax.stop_gradient((self, jnp.asarray(theta)))
-        if program.whole_sample:
-            few, apart = rows, distances(program, still, rows.whole_inputs())
-        else:
-            columns, weights = jax.tree.map(lambda x: x[:_GLANCE], (rows.columns, rows.weights))
-            few = dataclasses.replace(rows, columns=columns, weights=weights)
-            shared, own = (rows if gaps.by_row else few).map_rows(lambda inputs: distances(program, still, inputs))
-            apart = shared[0], jnp.max(own, 0)
+        few = rows.calls(slice(_GLANCE))
+        shared, own = (rows if gaps.by_row else few).map_calls(lambda inputs: distances(program, still, inputs))
+        apart = shared[0], jnp.max(own, 0)
 
         def probe(part: Objective) -> Callable[[Array], Array]:
             present = None if part.weights is None else (part.weights != 0).astype(float)
@@ -128,7 +158,7 @@ class Objective(Record):
 
     def terms(self, theta: Array) -> Array:
         """Unweighted terms: (n,) of a maximand, or (n, m) of equations."""
-        return jax.vmap(self.program.term_from)(self.outputs(theta))
+        return jax.vmap(self.program.goal.term)(self.outputs(theta))
 
     def total(self, theta: Array) -> Array:
         return jnp.sum(weigh(self.terms(theta), self.weights), 0)
@@ -146,29 +176,16 @@ class Objective(Record):
         return self._across(theta, lambda at: self._scores_as_written(nudged(self.program, at)))
 
     def _scores_as_written(self, theta: Array) -> Array:
-        if self.program.whole_sample:
-            return jax.jacfwd(lambda at: jax.vmap(self.program.term_from)(self._outputs_as_written(at)))(theta)
-        term = lambda at, inputs: self.program.term_from(self.program.output(at, inputs))
-        return self.map_rows(lambda inputs: jax.grad(term)(theta, inputs))
-
-    def _scan(self, fn: Callable[["Objective"], tuple[Any, Any]], width: int) -> tuple[Any, Any]:
-        if self.program.whole_sample:
-            return fn(self)
-        return scan_rows(
-            lambda columns, weights: fn(dataclasses.replace(self, columns=columns, weights=weights)),
-            self.columns,
-            self.weights,
-            chunk_length(self.columns, width),
-        )
+        return self.map_calls(lambda inputs: jax.grad(self.program.term)(theta, inputs))
 
     def in_chunks(self, fn: Callable[["Objective"], T], width: int = 0) -> T:
         """Σ fn(part) over parts of the rows, sized as if each row had `width` more numbers."""
-        total: T = self._scan(lambda part: (fn(part), ()), width)[0]
+        total: T = self.scan(lambda part: (fn(part), ()), width)[0]
         return total
 
     def rows_in_chunks(self, fn: Callable[["Objective"], Array], width: int = 0) -> Array:
         """The rows of fn(part), joined, over such parts."""
-        return self._scan(lambda part: ((), fn(part)), width)[1]
+        return self.scan(lambda part: ((), fn(part)), width)[1]
 
     def passes(self) -> "Passes":
         """The function from θ to its `Sums`. Make it outside a loop: that is when the data are prepared."""

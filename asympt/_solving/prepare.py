@@ -1,6 +1,5 @@
 """Traces a problem for one shape of parameters and rows, and finds or makes its program."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -15,26 +14,16 @@ from .._derivatives.tracing import Trace, trace
 from .._inputs.chart import Chart, make_chart
 from .._inputs.data import Column, Table
 from .._inputs.layout import Layout
-from .._jaxprs.digest import array_digest, lasting_digest
+from .._jaxprs.digest import array_digest
 from .problems import Problem
 from .program import Program, Source, analyse
 
 
 def _check_shape(problem: Source, shape: Sequence[int], chart: Chart) -> None:
-    count, size = math.prod(shape), chart.size
-    if problem.whole_sample:
-        if len(shape) != 1:
-            raise ValueError(f"The {problem.role} must return a vector of terms, not an array of shape {shape}.")
-    elif problem.form == "maximand" and count != 1:
-        raise ValueError(
-            f"The {problem.role} gets one row and must return one number, but it returns shape {shape}. Sum over "
-            "the parts of a row if it has several, and do not refer to the whole data set inside it."
-        )
-    elif problem.form == "equations" and count != size:
-        advice = " For more equations than parameters, use ap.Moments." if count > size else ""
-        raise ValueError(f"The {problem.role} returns {count} equations for {size} parameters.{advice}")
-    elif problem.form == "moments" and count < size:
-        raise ValueError(f"The {problem.role} returns {count} moments, too few for {size} parameters.")
+    if not problem.whole_sample:
+        problem.goal.check_shape(shape, chart.size, problem.role)
+    elif len(shape) != 1:
+        raise ValueError(f"The {problem.role} must return a vector of terms, not an array of shape {shape}.")
 
 
 class _SharedProgram(Program):
@@ -52,7 +41,7 @@ class _SharedProgram(Program):
         return id(vars(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restored, (*self.origin, self.layout, (jax.__version__, _identify(self.trace)))
+        return restored, (*self.origin, self.layout, (jax.__version__, self.trace.identity))
 
 
 def _shared(program: Program, source: Source) -> Program:
@@ -60,10 +49,6 @@ def _shared(program: Program, source: Source) -> Program:
     object.__setattr__(shared, "__dict__", vars(program))
     object.__setattr__(shared, "origin", (source, program.origin[1]))
     return shared
-
-
-def _identify(traced: Trace) -> list[str]:
-    return [lasting_digest(traced.jaxpr, lambda value: type(value).__name__), *map(array_digest, traced.constants)]
 
 
 def _build(problem: Source, layout: Layout, chart: Chart, traced: Trace, table: Table) -> Program:
@@ -97,7 +82,7 @@ def _fetch(source: Source, layout: Layout, table: Table) -> tuple[Program, tuple
 def restored(source: Source, table: Table, layout: Layout, was: tuple[str, list[str]] | None = None) -> Program:
     """A pickled program, traced again. `was` has the version of JAX that traced it first, and what that gave."""
     program = _fetch(source, layout, table)[0]
-    if was is not None and was[0] == jax.__version__ and was[1] != _identify(program.trace):
+    if was is not None and was[0] == jax.__version__ and was[1] != program.trace.identity:
         warnings.warn(
             f"The {source.role}, or something that it reads, has changed since this object was made. Its stored "
             "numbers stand, but whatever is computed from it now, such as a test, would use the changed function.",
@@ -109,7 +94,7 @@ def restored(source: Source, table: Table, layout: Layout, was: tuple[str, list[
 def require_unchanged(program: Program, captured: Sequence[Any], purpose: str) -> None:
     """Raises if the function is no longer what it was. Call it before mixing an earlier fit with a new trace."""
     now, values = _fetch(program.origin[0], program.layout, program.origin[1])
-    same = now.trace is program.trace or _identify(now.trace) == _identify(program.trace)
+    same = now.trace is program.trace or now.trace.identity == program.trace.identity
     if same and not is_traced((captured, values)):
         same = list(map(array_digest, captured)) == list(map(array_digest, values))
     if not same:

@@ -3,25 +3,25 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from .._compiling.record import Record
+from .._inputs.aliases import Constraints, Params, Row
 from .._inputs.data import Table
-
-Form = Literal["maximand", "residual", "equations", "moments"]
+from .goals import MAXIMUM, MOMENTS, ROOT, SQUARES, Goal
 
 
 class Problem(Record):
     """A function of the parameters and the data, and the parameters' constraints."""
 
     function: Callable[..., Any] = eqx.field(static=True)
-    constraints: Any
+    constraints: Constraints
 
-    form: ClassVar[Form] = "maximand"
+    goal: ClassVar[Goal] = MAXIMUM
     role: ClassVar[str]
     default_cov: ClassVar[str] = "sandwich"
     is_likelihood: ClassVar[bool] = False
@@ -60,7 +60,7 @@ class Criterion(Problem):
 
     role: ClassVar[str] = "criterion"
 
-    def __init__(self, m: Callable[..., Any], *, constraints: Any = None) -> None:
+    def __init__(self, m: Callable[..., Any], *, constraints: Constraints = None) -> None:
         self.function, self.constraints = m, constraints
 
 
@@ -80,10 +80,10 @@ class LeastSquares(Problem):
         3.000 1.080
     """
 
-    form: ClassVar[Form] = "residual"
+    goal: ClassVar[Goal] = SQUARES
     role: ClassVar[str] = "residual function"
 
-    def __init__(self, residual: Callable[..., Any], *, constraints: Any = None) -> None:
+    def __init__(self, residual: Callable[..., Any], *, constraints: Constraints = None) -> None:
         self.function, self.constraints = residual, constraints
 
 
@@ -104,10 +104,10 @@ class Equations(Problem):
         3.000 0.935
     """
 
-    form: ClassVar[Form] = "equations"
+    goal: ClassVar[Goal] = ROOT
     role: ClassVar[str] = "estimating function"
 
-    def __init__(self, psi: Callable[..., Any], *, constraints: Any = None) -> None:
+    def __init__(self, psi: Callable[..., Any], *, constraints: Constraints = None) -> None:
         self.function, self.constraints = psi, constraints
 
 
@@ -115,7 +115,7 @@ def _joined(pieces: Any) -> jax.Array:
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(pieces)]).astype(float)
 
 
-def _residual_and_instruments(residual: Callable[..., Any], instruments: Any, theta: Any, row: Any) -> jax.Array:
+def _residual_and_instruments(residual: Callable[..., Any], instruments: Any, theta: Params, row: Row) -> jax.Array:
     value = _joined(residual(theta, row))
     if len(value) != 1:
         raise ValueError(f"with `instruments` it must return one residual, not {len(value)}")
@@ -123,7 +123,7 @@ def _residual_and_instruments(residual: Callable[..., Any], instruments: Any, th
     return _joined([value, instruments(row) if callable(instruments) else [row[name] for name in names]])
 
 
-def _instrumented(parts: Callable[..., jax.Array], theta: Any, row: Any) -> jax.Array:
+def _instrumented(parts: Callable[..., jax.Array], theta: Params, row: Row) -> jax.Array:
     values = parts(theta, row)
     return values[0] * values[1:]
 
@@ -165,14 +165,14 @@ class Moments(Problem):
     # The residual and then the instruments of a row, if the moments were given in that form.
     parts: Callable[..., Any] | None = eqx.field(static=True)
 
-    form: ClassVar[Form] = "moments"
+    goal: ClassVar[Goal] = MOMENTS
     role: ClassVar[str] = "moment function"
 
     def __init__(
         self,
         g: Callable[..., Any],
         *,
-        constraints: Any = None,
+        constraints: Constraints = None,
         weight: Any = None,
         steps: int | str = 2,
         centred: bool = True,
@@ -218,7 +218,7 @@ class Joint(Problem):
     is_likelihood: ClassVar[bool] = True
     whole_sample: ClassVar[bool] = True
 
-    def __init__(self, terms: Callable[..., Any], *, constraints: Any = None) -> None:
+    def __init__(self, terms: Callable[..., Any], *, constraints: Constraints = None) -> None:
         self.function, self.constraints = terms, constraints
 
 

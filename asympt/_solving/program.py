@@ -14,8 +14,9 @@ from jax import Array
 from .._derivatives.formula import Formula
 from .._derivatives.graph import Node
 from .._derivatives.scalarise import NotScalar
-from .._derivatives.tracing import Trace
+from .._derivatives.tracing import Inputs, Trace
 from .._derivatives.untaken_branches import guarded
+from .._inputs.aliases import Constraints
 from .._inputs.chart import Chart
 from .._inputs.data import MASK, Table
 from .._inputs.domains import Simplex
@@ -23,7 +24,7 @@ from .._inputs.layout import Layout
 from .._smoothness.dependence import Degree
 from .._smoothness.smoothing import smoothed_trace, trace_with_given_sides
 from .._smoothness.switches import Switches, find_switches
-from .problems import Form
+from .goals import MAXIMUM, SQUARES, Goal
 
 # More equations than this compile faster, and run no slower, as array code.
 _MAX_SCALAR_EQUATIONS = 40
@@ -46,8 +47,8 @@ class Source(NamedTuple):
     """The part of a problem that its program depends on."""
 
     function: Callable[..., Any]
-    constraints: Any
-    form: Form
+    constraints: Constraints
+    goal: Goal
     role: str
     is_likelihood: bool
     whole_sample: bool
@@ -60,7 +61,7 @@ class Program:
     `switches` is None only if the function is proved smooth.
     """
 
-    form: Form
+    goal: Goal
     role: str
     is_likelihood: bool
     whole_sample: bool
@@ -74,23 +75,18 @@ class Program:
     path: str
     switches: Switches | None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .prepare import restored
-
-        return restored, (*self.origin, self.layout)
-
     def with_smooth_trace(self, trace: Trace) -> "Program":
         """The same kind of problem for another function, which is smooth by construction."""
-        formula, derivatives, _ = _scalar_form(trace, self.form, self.whole_sample)
+        formula, derivatives, _ = _scalar_form(trace, self.goal, self.whole_sample)
         return dataclasses.replace(self, trace=trace, formula=formula, derivatives=derivatives, switches=None)
 
     @functools.cached_property
     def smoothed(self) -> "Program":
         assert self.switches is not None
         # Gauss–Newton would leave out the curvature of the rounded kinks, so a sum of squares becomes a plain maximand.
-        plain = dataclasses.replace(self, form="maximand") if self.maximises else self
+        plain = dataclasses.replace(self, goal=MAXIMUM) if self.maximises else self
         return plain.with_smooth_trace(
-            smoothed_trace(self.switches, self.term_from if self.form == "residual" else None, self.maximises)
+            smoothed_trace(self.switches, self.goal.term if self.goal == SQUARES else None, self.maximises)
         )
 
     @functools.cached_property
@@ -103,7 +99,7 @@ class Program:
         """Whether some parameter has no curvature but what switches in the rows may give it. That picks the solver."""
         if self.switches is None or not self.switches.in_rows:
             return False
-        if self.switches.degree <= (Degree.LINEAR if self.form == "maximand" else Degree.CONSTANT):
+        if self.switches.degree <= (Degree.LINEAR if self.goal == MAXIMUM else Degree.CONSTANT):
             return True
         formula, found = self.with_given_sides.formula, self.with_given_sides.derivatives
         if formula is None or found is None:
@@ -116,53 +112,45 @@ class Program:
 
     @property
     def maximises(self) -> bool:
-        return self.form in ("maximand", "residual")
+        return self.goal.maximises
 
     @property
     def equation_count(self) -> int:
         return self.layout.size if self.maximises else math.prod(self.trace.shape)
 
-    def predict(self, theta: Array, inputs: Any) -> Array:
+    def predict(self, theta: Array, inputs: Inputs) -> Array:
         """The numbers through which θ acts on one row."""
         return theta if self.formula is None else jnp.stack(self.formula.predict(theta, inputs))
 
-    def _output_at(self, predicted: Any, inputs: Any) -> Array:
+    def _output_at(self, predicted: Any, inputs: Inputs) -> Array:
         if self.formula is None:
             return guarded(self.trace)(predicted, *inputs).ravel()
         return jnp.stack(self.formula.at(self.formula.outputs, list(predicted), inputs))
 
-    def _smooth_output_at(self, predicted: Any, inputs: Any) -> Array:
+    def _smooth_output_at(self, predicted: Any, inputs: Inputs) -> Array:
         """Its name tells a proof of smoothness, if this is part of a larger function, that one has been made."""
         return self._output_at(predicted, inputs)
 
-    def output_at(self, predicted: Any, inputs: Any) -> Array:
+    def output_at(self, predicted: Any, inputs: Inputs) -> Array:
         """The user's function on one row, flat."""
         return (self._smooth_output_at if self.switches is None else self._output_at)(predicted, inputs)
 
-    def output(self, theta: Array, inputs: Any) -> Array:
+    def output(self, theta: Array, inputs: Inputs) -> Array:
         return self.output_at(theta if self.formula is None else self.formula.predict(theta, inputs), inputs)
 
-    def term_from(self, output: Array) -> Array:
-        """A row's term of the maximand, or its vector of equations."""
-        if self.form == "residual":
-            return -0.5 * jnp.sum(output * output)
-        return output[0] if self.form == "maximand" else output
-
-    def term(self, theta: Array, inputs: Any) -> Array:
-        return self.term_from(self.output(theta, inputs))
+    def term(self, theta: Array, inputs: Inputs) -> Array:
+        return self.goal.term(self.output(theta, inputs))
 
     def read(self, table: Table) -> tuple[Any, ...]:
         return tuple(table.columns[position].read(dtype) for position, dtype in self.trace.reads)
 
 
-def _differentiate(formula: Formula, form: Form) -> Derivatives:
-    graph, terms = formula.graph, formula.outputs
-    if form in ("equations", "moments"):
+def _differentiate(formula: Formula, goal: Goal) -> Derivatives:
+    graph, terms = formula.graph, goal.term_nodes(formula.graph, formula.outputs)
+    if not goal.maximises:
         if len(terms) > _MAX_SCALAR_EQUATIONS:
             raise NotScalar(f"it has more than {_MAX_SCALAR_EQUATIONS} equations")
         return Derivatives(terms, formula.slopes(terms), {})
-    if form == "residual":
-        terms = [graph.mul(graph.constant(-0.5), graph.reduce("add", [graph.mul(r, r) for r in terms]))]
     slopes = formula.slopes(terms)
     hessian = {
         (a, b): graph.derivatives(slopes[b], variable)[0]
@@ -175,19 +163,20 @@ def _differentiate(formula: Formula, form: Form) -> Derivatives:
 def _describe(formula: Formula) -> str:
     widths = [len(p.parameters) for p in formula.predictors if not p.is_parameter]
     lone = len(formula.predictors) - len(widths)
+    parameters = "parameters" if lone > 1 else "parameter"
     if not widths:
-        return f"row-wise: scalar derivatives in {lone} parameter{'s' * (lone > 1)}"
-    others = f", and {lone} other parameter{'s' * (lone > 1)}" * (lone > 0)
+        return f"row-wise: scalar derivatives in {lone} {parameters}"
+    others = f", and {lone} other {parameters}" if lone else ""
     return f"linear predictor: {' and '.join(map(str, widths))} coefficients{others}"
 
 
-def _scalar_form(trace: Trace, form: Form, whole_sample: bool) -> tuple[Formula | None, Derivatives | None, str]:
+def _scalar_form(trace: Trace, goal: Goal, whole_sample: bool) -> tuple[Formula | None, Derivatives | None, str]:
     """The function's formula and its derivatives, if it has one, and the `path` that says so."""
     try:
         if whole_sample:
             raise NotScalar("its terms depend on the whole sample")
         formula = Formula(trace)
-        return formula, _differentiate(formula, form), _describe(formula)
+        return formula, _differentiate(formula, goal), _describe(formula)
     except NotScalar as reason:
         return None, None, f"general: {reason}"
 
@@ -211,11 +200,11 @@ def analyse(problem: Source, layout: Layout, chart: Chart, traced: Trace, blank:
     if switches is not None:
         traced = switches.with_safe_roots
     try:
-        formula, derivatives, path = _scalar_form(traced, problem.form, problem.whole_sample)
+        formula, derivatives, path = _scalar_form(traced, problem.goal, problem.whole_sample)
     except (NotImplementedError, ValueError) as error:
         raise TypeError(
             f"JAX cannot differentiate the {problem.role}: {error}. asympt.special has versions of the special "
             "functions that it can."
         ) from error
-    flags = problem.form, problem.role, problem.is_likelihood, problem.whole_sample
+    flags = problem.goal, problem.role, problem.is_likelihood, problem.whole_sample
     return Program(*flags, layout, chart, traced, (problem, blank), formula, derivatives, path, switches)

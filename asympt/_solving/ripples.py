@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from .._numerics.linalg import diagonal, unit_diagonal
 from .gaps import switches_of
+from .goals import MOMENTS
 from .linearisation import linearise
 from .merit import merit_at
 from .objective import Objective
@@ -28,7 +29,7 @@ _POINTS, _RADII = 48, np.array([0.6, 0.4, 0.2, 0.1, 0.05])
 def has_ripples(objective: Objective) -> bool:
     """Where a maximand is curved in its sides, rounding a switch can raise a bump that would hold a path."""
     program, switches = objective.program, switches_of(objective)
-    return program.form == "moments" or switches.opaque or (program.maximises and switches.curved_in_sides)
+    return program.goal == MOMENTS or switches.opaque or (program.maximises and switches.curved_in_sides)
 
 
 def ripple_slack(objective: Objective) -> Array:
@@ -36,7 +37,7 @@ def ripple_slack(objective: Objective) -> Array:
 
     Even the global optimum of surplus moments that jump is some n^(−1/4) errors from where the step vanishes.
     """
-    if objective.program.form == "moments":
+    if objective.program.goal == MOMENTS:
         return jnp.clip(50 / jnp.sqrt(objective.count), 0.1, 1.0)
     return jnp.clip(4 * objective.program.chart.size / objective.count, 1e-3, 0.1)
 
@@ -60,7 +61,7 @@ def _descend(task: Task, u: Array, found: Roughness, last: Array) -> Array:
         lengths = np.array([0.0, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 4.0])
         return best(u[None, :] + lengths[:, None] * step_from(u)[None, :], jnp.ones(len(lengths), bool))
 
-    if objective.program.form == "moments":
+    if objective.program.goal == MOMENTS:
         # A line search would stop at the first ripple.
         centre = lax.fori_loop(0, _STEPS, lambda i, u: u + step_from(u) / jnp.maximum(i, 1), u)
         centre = jnp.where(jnp.all(chart.inside(centre)), centre, u)

@@ -13,6 +13,7 @@ from .._numerics.linalg import MAX_INFLATION, diagonal
 from .breaks import measure_breaks
 from .differenced_bread import check_derivatives, differenced_share
 from .gaps import measure_gaps, measure_units, switches_of, with_sides
+from .goals import MOMENTS
 from .kernel_bread import kink_share
 from .linearisation import linearise, to_natural, value_of
 from .objective import Sums
@@ -120,7 +121,7 @@ def solution_from(task: Task, u: Array, sums: Sums) -> tuple[Solution, Array]:
 
 def _first_guess(task: Task, solution: Solution, sums: Sums) -> Solution:
     """Errors to take differences over. Without any curvature, a maximand's meat stands in for its bread."""
-    if not task.objective.program.maximises:
+    if not task.goal.maximises:
         return solution
     theta = solution.theta
     bread = task.objective.meat(theta) / measure_units(task.objective, theta).term
@@ -160,7 +161,7 @@ def with_missed_share(task: Task, theta: Array, plain: Sums) -> tuple[Sums, Roug
     """The `plain` sums at any θ with the bread's missing share, and what else was found there."""
     task, still = lax.stop_gradient((task, theta))
     found, program = at_switches(task, still), task.objective.program
-    if program.form != "moments" or task.whitener is not None:
+    if program.goal != MOMENTS or task.whitener is not None:
         u = task.chart.coordinates(still)
         found = by_differences(task, u, jax.tree.map(lax.stop_gradient, plain), found)
     return plain._replace(bread=plain.bread + found.bread), found

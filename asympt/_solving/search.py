@@ -11,6 +11,7 @@ from jax import Array, lax
 from .._compiling import batching
 from .._numerics.linalg import diagonal, irregular
 from . import thresholds as limits
+from .goals import ROOT
 from .merit import Expansion, MeritFunction
 from .restarts import jolted, out_of_noise, revived
 from .trust_region import Climb, Frame, climb, distance_to_bound, plain_frame
@@ -125,7 +126,7 @@ def search(merit: MeritFunction, fallback: Array, active: Array) -> SearchResult
             & (slope @ slope <= limits.CLEAR_SLOPE * end.local.magnitude)
         )
         clear &= ~pulled_off_bound(merit, result) & ~jnp.any(noisy)
-        if task.objective.program.form == "equations":
+        if task.goal == ROOT:
             clear &= -end.local.value < limits.CLEAR_ROOT
         pinned = jnp.where(second, noisy, state.pinned)
         return _State(best, result, backed, pinned, state.climbs + 1, state.running & ~(second & clear & improved))

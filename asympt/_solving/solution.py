@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from .._inputs.chart import Chart
+from .goals import Goal
 from .objective import Objective
 
 # For a bread of ten digits, and for one of six, which is enough for a resample or a point on a profile.
@@ -30,6 +31,10 @@ class Task(NamedTuple):
     @property
     def chart(self) -> Chart:
         return self.objective.program.chart
+
+    @property
+    def goal(self) -> Goal:
+        return self.objective.program.goal
 
     @property
     def movable(self) -> Array:

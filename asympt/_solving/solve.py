@@ -82,10 +82,8 @@ def _stationarity(u: Array, task: Task) -> Array:
     def score(u: Array) -> Array:
         return task.objective.score(task.chart.natural(u))
 
-    if task.objective.program.maximises:
-        return score(u) @ task.chart.jacobian(u)
     if task.whitener is None:
-        return score(u)
+        return task.goal.scores_along(score(u), task.chart.jacobian(u))
     return (task.whitener @ score(u)) @ (task.whitener @ jax.jacfwd(score)(u))
 
 

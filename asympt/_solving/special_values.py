@@ -5,7 +5,7 @@ are interpolated from four points that are further off. How far is measured on t
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from .._compiling import batching
 from .._compiling.closure import trace_once
 from .._compiling.precision import EPS
 from .._derivatives.exact_values import special_gaps
+from .._derivatives.tracing import Inputs
 from .._jaxprs.interpreter import equations
 from .._numerics.linalg import irregular
 from .program import Program
@@ -105,7 +106,7 @@ def _step_along(program: Program, probe: Probe, theta: Array, axis: Array, wante
     return jnp.where(wanted, lax.while_loop(running, advance, (jnp.array(0), jnp.array(False), jnp.zeros(())))[2], 0.0)
 
 
-def distances(program: Program, theta: Array, inputs: Any) -> tuple[Array, Array]:
+def distances(program: Program, theta: Array, inputs: Inputs) -> tuple[Array, Array]:
     """How far each parameter is from a special value that all rows share, and from those of one row.
 
     The first is ∞, and the second −∞, for a parameter that moves no such gap.
@@ -159,7 +160,7 @@ def interpolated(stencil: Stencil, theta: Array, fn: Callable[[Array], T]) -> T:
     return jax.tree.map(lambda x: jnp.where(stencil.near, jnp.tensordot(weights, x, 1), x[0]), around)
 
 
-def across_special_values(program: Program, inputs: Any, theta: Array, fn: Callable[[Array], T]) -> T:
+def across_special_values(program: Program, inputs: Inputs, theta: Array, fn: Callable[[Array], T]) -> T:
     """`fn(theta)`, for a function of the program's derivatives that does not come from an `Objective`.
 
     `inputs` are those of any one row. It may be far less sensitive than the others, so its step is not trusted unless

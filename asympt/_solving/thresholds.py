@@ -14,8 +14,6 @@ NOISY_STEP = 1e-3
 MAX_PASSES = 40
 # For this many passes an indefinite Hessian is replaced by its diagonal, and that step shortened by this factor.
 CAUTIOUS_PASSES, CAUTIOUS_STEP = 10, 0.7
-# A rejected step is shortened by this factor.
-BACKTRACK = 0.25
 # The longest step in the log or logit of a bounded parameter, beyond which the quadratic model says little.
 MAX_BOUNDED_STEP = 2.5
 # Above this inflation the Hessian has too few digits to tell a maximum from a ridge.

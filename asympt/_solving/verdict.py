@@ -8,6 +8,7 @@ from jax import Array, lax
 from .._compiling.precision import EPS
 from .._numerics.linalg import diagonal, irregular
 from . import thresholds as limits
+from .goals import MAXIMUM, MOMENTS, ROOT, SQUARES
 from .linearisation import without_scores
 from .merit import MeritFunction
 from .search import SearchResult, pulled_off_bound
@@ -34,7 +35,7 @@ def judge(merit: MeritFunction, result: SearchResult) -> Solution:
     objective, chart, program = task.objective, task.chart, task.objective.program
     at_bound = task.movable & ~frame.free
     local = result.local
-    if program.form == "residual":
+    if program.goal == SQUARES:
         local = merit.examine(u, frame.directions, gauss_newton=False)
     # The held coordinates get an eigenvalue of their own, or their axes would mix with the others.
     eigenvalues, vectors = jnp.linalg.eigh(frame.completed(local.curvature, stiffness=1e3))
@@ -52,7 +53,7 @@ def judge(merit: MeritFunction, result: SearchResult) -> Solution:
         total, slopes, spread = merit.equations(u, axes)
         along = merit.whitener @ slopes
         scores_to_axes = -along.T @ merit.whitener
-        if program.form == "moments":
+        if program.goal == MOMENTS:
             # The axes whiten the criterion's whole curvature, but the bread has only the moments' slopes.
             scores_to_axes = jnp.linalg.solve(along.T @ along + jnp.diag(held.astype(float)), scores_to_axes)
     meat = objective.meat(chart.natural(u), through=scores_to_axes)
@@ -77,7 +78,7 @@ def judge(merit: MeritFunction, result: SearchResult) -> Solution:
     fits = (ratio > 1 / limits.QUADRATIC_FACTOR) & (ratio < limits.QUADRATIC_FACTOR)
     # Beside a bound or a cliff only one side can be probed.
     quadratic = jnp.any(jnp.all(fits | jnp.isinf(ratio), 1) & jnp.any(fits, 1), 0)
-    silent = without_scores(u, variance, axes @ axes.T) & frame.free & (program.form == "maximand")
+    silent = without_scores(u, variance, axes @ axes.T) & frame.free & (program.goal == MAXIMUM)
     newton_step = jnp.linalg.norm(jnp.where(held, 0.0, local.gradient @ axes))
     shortest = limits.STATIONARY_STEP * reach + 1e3 * EPS * jnp.linalg.norm(frame.scale * u)
     lengths = jnp.maximum(jnp.stack([shortest, limits.DEFINITE_REACH * reach]), limits.DEFINITE_STEPS * newton_step)
@@ -96,7 +97,7 @@ def judge(merit: MeritFunction, result: SearchResult) -> Solution:
     solved = regular & stationary & ~singular
     unsolved = Status.NO_MAXIMUM if program.maximises else Status.NO_ROOT
     no_root = jnp.array(False)
-    if program.form == "equations":
+    if program.goal == ROOT:
         rounding = 1e3 * EPS * jnp.abs(merit.equations(u, jnp.diag(u))[1]).sum(1)
         no_root = jnp.any(task.movable & (jnp.abs(total) > limits.ROOT_ERRORS * jnp.sqrt(spread) + rounding))
     status = first_status(

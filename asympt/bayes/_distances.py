@@ -113,7 +113,7 @@ def total_variation(first: Posterior, second: Posterior | WaldEstimate | None = 
     return _between(own, (second.density, second.integral, _dense_grid(second)))
 
 
-def _first_rows(model: Problem, data: Any, n: int) -> tuple[Any, Frequency | None]:
+def _first_rows(model: Problem, data: DataLike, n: int) -> tuple[Any, Frequency | None]:
     """Weights let every n share one compilation, but the terms of an `ap.Joint` would still see the later rows."""
     table = as_table(data)
     if getattr(model, "whole_sample", False):

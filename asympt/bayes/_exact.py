@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -73,7 +74,7 @@ def _flat_draws(draws: Any, layout: Layout, start: Any, held: np.ndarray) -> Any
     named = {path_name(path_keys(path), layout.root): leaf for path, leaf in leaves}
     if len(named) == len(layout.blocks) == 1:
         named = {path_name(layout.blocks[0][0], layout.root): leaves[0][1]}
-    xp: Any = jnp if is_traced((draws, start)) else np
+    xp: ModuleType = jnp if is_traced((draws, start)) else np
     parts = []
     for path, shape, place in layout.blocks:
         name = path_name(path, layout.root)

@@ -9,14 +9,14 @@ from jax import Array
 
 from .._compiling.staging import staged
 from .._fitting.parameter_density import Nodes, ParameterDensity, moments, sampled_nodes
-from .._integration.points import pareto_shape
+from .._integration.points import MAX_PARETO_SHAPE, pareto_shape, tail_length
 from .._integration.sinh_grid import Grid
 from .._numerics.chunks import map_points
 from .._solving.status import Status, first_status
+from ._convergence import have_converged
 
 # On the gap to a rule with half the nodes. For a smooth posterior the error itself is about its square.
 _USABLE_ERROR = 1e-2
-MAX_PARETO_SHAPE = 0.7
 MIN_EFFECTIVE_DRAWS = 100
 
 
@@ -99,7 +99,8 @@ def by_quadrature(density: ParameterDensity, centre: Array, spread: Array, peak:
 
 
 def _diagnose(nodes: Nodes) -> tuple[Array, Array, Array]:
-    shape, ess = pareto_shape(nodes.weights), 1 / jnp.sum(nodes.weights**2)
+    tail = jax.lax.top_k(nodes.weights, tail_length(len(nodes.weights)))[0]
+    shape, ess = pareto_shape(tail), 1 / jnp.sum(nodes.weights**2)
     return shape, ess, (shape < MAX_PARETO_SHAPE) & (ess >= MIN_EFFECTIVE_DRAWS)
 
 
@@ -125,5 +126,6 @@ def from_draws(density: ParameterDensity, theta: Array, points: Any, logs: Any) 
     log_mass = jnp.where(reliable, sampled.log_mass, np.nan)
     nodes = Nodes(z, theta, log_density - log_mass, weights, log_mass)
     impossible = ~jnp.all(jax.vmap(density.chart.inside)(u), 1) | (log_density == -np.inf)
-    results = _finish(density, nodes, jnp.full(3, ~jnp.any(impossible)))
+    converged = have_converged(density, jnp.where(finite[:, None], z, centre[None, :]), sampled, reliable)
+    results = _finish(density, nodes, jnp.full(3, ~jnp.any(impossible) & converged))
     return Integral(nodes, centre, spread, None, jnp.full(3, np.nan), shape, ess, *results), impossible

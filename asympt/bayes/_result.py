@@ -19,10 +19,11 @@ from .._fitting.parameter_density import Nodes, ParameterDensity
 from .._functions.tails import check_level
 from .._inputs.aliases import Params
 from .._inputs.layout import Layout, ravel
+from .._integration.points import MAX_PARETO_SHAPE
 from .._integration.sinh_grid import Grid
 from .._reporting.report import Report
 from .._solving.status import Status, estimate_is_valid
-from ._integration import MAX_PARETO_SHAPE, MIN_EFFECTIVE_DRAWS, Integral
+from ._integration import MIN_EFFECTIVE_DRAWS, Integral
 from ._setup import FromLikelihood
 
 
@@ -110,6 +111,12 @@ class Posterior(FromLikelihood):
             return "The posterior runs off to a bound or to infinity, so it is probably improper. Change the prior."
         if self.status != Status.INACCURATE:
             return str(self.status.message)
+        if self.method == "draws":
+            return (
+                "The draws have not converged to this posterior: their parts disagree, or their centre or spread is "
+                "not that of the density. Run the sampler for longer, drop its warm-up, and check that it had the same "
+                "model, data and prior."
+            )
         if self.grid is not None:
             return (
                 f"The quadrature did not converge (error {float(self.error):.2g}). The posterior may be improper, or "
@@ -197,7 +204,7 @@ class Posterior(FromLikelihood):
         return None if np.ndim(self.code) else self.summary().to_html()
 
 
-def flat_like(theta: Any, layout: Layout, name: str) -> Any:
+def flat_like(theta: Params, layout: Layout, name: str) -> Any:
     flat, own = ravel(theta, name)
     if own.names != layout.names:
         raise ValueError(f"`{name}` has the parameters {list(own.names)[:9]}, not {list(layout.names)[:9]}.")

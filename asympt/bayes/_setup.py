@@ -12,13 +12,15 @@ from jax import Array
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.record import Record
 from .._compiling.staging import is_eager, staged
+from .._covariance.choice import CovChoice
 from .._derivatives.parameter_function import of_parameters
 from .._fitting.estimate import Estimate
 from .._fitting.fit import fit
 from .._fitting.inputs import FitInputs, read_inputs
 from .._fitting.parameter_density import ParameterDensity
 from .._fitting.result import Fit
-from .._fitting.weights import Sampling
+from .._fitting.weights import Sampling, Weights
+from .._inputs.aliases import DataLike, Params
 from .._inputs.layout import Layout
 from .._solving.problems import Problem
 from .._solving.status import Status, first_status
@@ -26,7 +28,7 @@ from .._solving.status import Status, first_status
 Prior = Callable[[Any], Any] | None
 
 
-def _flat(theta: Any) -> float:
+def _flat(theta: Params) -> float:
     return 0.0
 
 
@@ -37,7 +39,7 @@ def _start_values(density: ParameterDensity) -> tuple[Array, Array]:
 
 
 def prepare_posterior(
-    model: Problem, data: Any, init: Any, prior: Prior, weights: Any, fixed: Mapping[str, Any] | None
+    model: Problem, data: DataLike, init: Params, prior: Prior, weights: Weights | None, fixed: Mapping[str, Any] | None
 ) -> tuple[FitInputs, ParameterDensity]:
     if isinstance(model, Problem) and not model.is_likelihood:
         raise TypeError(f"A posterior needs an ap.Model or ap.Joint, not a {model.role}.")
@@ -80,7 +82,7 @@ class FromLikelihood(Record):
     def labels(self) -> tuple[str, ...]:
         return self.kept.value[0].labels
 
-    def normal_limit(self, cov: Any = None) -> Fit:
+    def normal_limit(self, cov: CovChoice = None) -> Fit:
         """The maximum-likelihood fit. By the Bernstein–von Mises theorem the posterior tends to N(`params`, `cov`).
 
         van der Vaart (1998), *Asymptotic Statistics*, chapter 10.
@@ -96,7 +98,7 @@ class FromLikelihood(Record):
         start = self.layout.unravel(jnp.where(self.code == Status.OK.value, self.flat, given))
         return fit(inputs.problem, inputs.data, start, cov=cov, weights=inputs.weights, fixed=fixed or None)
 
-    def sandwich(self, cov: Any = "sandwich") -> Estimate:
+    def sandwich(self, cov: CovChoice = "sandwich") -> Estimate:
         """The normal law at `params` with the MLE's robust covariance, whose intervals cover if the model is wrong.
 
         `cov` may also be an `ap.Cluster` or `ap.HAC`. Müller (2013), *Risk of Bayesian inference in

@@ -21,6 +21,7 @@ from .._laws.model import Model
 from .._numerics.chunks import map_points
 from .._risk.grids import Target, target_table
 from .._solving.objective import Objective
+from .._solving.problems import Problem
 from ._family import NEGLIGIBLE, Cells, Family, continuous_cells, discrete_cells, make_family
 from ._games import MAX_PARAMETERS, Decision, bayes_rule, minimax
 from ._losses import GridBayes, Loss, loss_table, prior_weights
@@ -36,7 +37,7 @@ def _log_likelihood(objective: Objective, points: Any) -> Array:
     return jnp.where(jnp.isfinite(totals), totals, -np.inf)
 
 
-def _sample_log_likelihood(model: Model, data: Any, points: np.ndarray, layout: Layout) -> Array:
+def _sample_log_likelihood(model: Problem, data: DataLike, points: np.ndarray, layout: Layout) -> Array:
     return _log_likelihood(make_objective(model, layout, as_table(data)), points)
 
 
@@ -241,7 +242,7 @@ def bayes_estimator(
         losses, values, form = loss_table(loss, target, actions, points, layout)
     choose = GridBayes(log_prior, values, losses)
 
-    def estimator(data: Any) -> Any:
+    def estimator(data: DataLike) -> Any:
         action = _act(choose, _sample_log_likelihood(model, data, points, layout))
         if is_eager() and np.isnan(action).any():
             raise ValueError("These data are impossible at every point of the grid that the prior allows.")

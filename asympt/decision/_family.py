@@ -8,11 +8,13 @@ import numpy as np
 from jax import Array
 
 from .._compiling.staging import staged
+from .._inputs.aliases import Row
 from .._inputs.arguments import parameter_grid, whole_number
 from .._inputs.domains import Counts, Finite, Interval, WithAtoms
 from .._inputs.layout import Layout
 from .._integration.measure import MASS_TOLERANCE, Measure
 from .._integration.quadrature import Integrand, nodes
+from .._laws.aliases import Covariates
 from .._laws.base import Points
 from .._laws.density import require_unit_mass
 from .._laws.model import Model, require_model
@@ -50,7 +52,7 @@ class Cells(NamedTuple):
     log_probs: np.ndarray
 
 
-def make_family(model: Model, grid: Any, n: int | None, covariates: Any) -> Family:
+def make_family(model: Model, grid: Any, n: int | None, covariates: Covariates) -> Family:
     require_model(model)
     points, layout = parameter_grid(grid, "grid")
     law: Any = model.at(layout.unravel(points[0]), covariates)
@@ -72,15 +74,15 @@ def _log_likelihoods(law: ModelLaw, points: Any, rows: Any) -> Array:
     return jnp.where(jnp.isfinite(values), values, -np.inf)
 
 
-def _rows(law: ModelLaw, y: Any, covariates: Any = None) -> Any:
+def _rows(law: ModelLaw, y: Any, covariates: Row = None) -> Any:
     assert law.density is not None
     shape = law.shapes[law.density.response]
     return law.assemble(covariates, y.astype(shape.dtype).reshape(-1, *shape.shape))
 
 
 @staged
-def _supports(law: ModelLaw, points: Any, covariates: Any) -> Array:
-    def values(theta: Array, row: Any) -> Any:
+def _supports(law: ModelLaw, points: Any, covariates: Row) -> Array:
+    def values(theta: Array, row: Row) -> Any:
         assert law.density is not None
         return law.density.measure(theta, law.given(row)).atoms
 

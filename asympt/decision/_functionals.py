@@ -12,6 +12,7 @@ from jax import Array
 from .._compiling.closure import Closure, close
 from .._compiling.staging import is_traced
 from .._derivatives.mistakes import must_trace
+from .._inputs.aliases import Row
 from .._inputs.data import as_table
 from .._laws.base import Law, RowFunction
 from .._risk.grids import map_rows
@@ -23,7 +24,7 @@ class _Term(RowFunction):
     law: Law
     h: Closure
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         f = jnp.exp(self.law.logpdf(row))
         return self.h(row, f) / f
 
@@ -36,7 +37,7 @@ class _Influence(RowFunction):
     slopes: Array
     mean: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         f = jnp.exp(self.law.logpdf(row))
         parts = [jax.jvp(lambda f, h=h: h(row, f) + 0.0 * f, (f,), (jnp.ones(()),))[1] for h in self.terms]
         return self.slopes @ jnp.stack(parts) - self.mean
@@ -48,7 +49,7 @@ class _Products(RowFunction):
     influence: _Influence
     score: Closure | None = None
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         scores = [] if self.score is None else [jnp.ravel(leaf) for leaf in jax.tree.leaves(self.score(row))]
         vector = jnp.concatenate([jnp.ones(1), self.influence(row)[None], *scores])
         return jnp.outer(vector, vector)

@@ -17,13 +17,14 @@ from .._derivatives.mistakes import must_trace
 from .._derivatives.parameter_function import of_parameters
 from .._fitting.information import expected_information
 from .._fitting.parameter_density import Nodes, ParameterDensity, bulk, sampled_nodes
-from .._inputs.aliases import DataLike, Params
+from .._inputs.aliases import DataLike, FlatParams, Params
 from .._inputs.arguments import whole_number
 from .._inputs.chart import make_chart
 from .._inputs.data import as_table
 from .._inputs.layout import Layout, ravel
 from .._integration.points import sobol_points, student_points
 from .._integration.sinh_grid import MAX_GRID_DIMENSION, Grid, make_grid
+from .._laws.aliases import Support
 from .._laws.model import Model, require_model
 from .._risk.grids import Target, map_rows
 
@@ -60,7 +61,7 @@ class CosinePrior:
     upper: np.ndarray
     layout: Layout
 
-    def __call__(self, theta: Any) -> Array:
+    def __call__(self, theta: FlatParams) -> Array:
         width = self.upper - self.lower
         share = (ravel(theta, "theta")[0] - self.lower) / width
         inside = (share > 0) & (share < 1)
@@ -141,7 +142,7 @@ def _checked_rule(nodes: Nodes, scores: Any, tolerance: float) -> _Rule:
     return _Rule(theta[weights > 1e-20], weights[weights > 1e-20], information)
 
 
-def _general_rules(prior: Callable[[Any], Any], start: Any, layout: Layout, support: Any) -> list[_Rule]:
+def _general_rules(prior: Callable[[Any], Any], start: Any, layout: Layout, support: Support) -> list[_Rule]:
     chart, size = make_chart(support, layout), layout.size
     if not chart.is_identity:
         raise ValueError("The prior's `support` must be made of intervals. Write the model in free parameters.")
@@ -181,7 +182,7 @@ def van_trees(
     *,
     n: int | None = None,
     target: Target = None,
-    support: Any = None,
+    support: Support = None,
     data: DataLike = None,
 ) -> InformationBound:
     """A lower bound on the mean squared error, averaged over `prior`, of every estimator of θ or of g(θ) = `target`(θ):
@@ -222,7 +223,7 @@ def van_trees(
         start, layout = ravel(init)
         rules = _general_rules(prior, start, layout, model.constraints if support is None else support)
 
-    def information(theta: Any) -> Any:
+    def information(theta: FlatParams) -> Any:
         return expected_information(model, layout.unravel(theta), data, with_error=True, draws=_DRAWS)
 
     @must_trace("target")

@@ -12,6 +12,7 @@ from .._compiling.closure import Closure, close
 from .._compiling.record import Record
 from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
+from .._inputs.aliases import Params
 from .._inputs.arguments import parameter_grid
 from .._inputs.layout import Layout, ravel
 from .._risk.grids import Target, as_numbers, on_grid
@@ -21,7 +22,7 @@ Loss = Callable[[Any, Any], Any] | None
 
 
 @must_trace("loss or target")
-def loss_value(loss: Loss, target: Target, theta: Any, action: Any) -> Array:
+def loss_value(loss: Loss, target: Target, theta: Params, action: Any) -> Array:
     """`loss(theta, action)`, which by default is the squared distance of the action from `target(theta)`."""
     if loss is not None:
         if target is not None:

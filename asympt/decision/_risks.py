@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from .._compiling.closure import Closure, close
 from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
-from .._inputs.aliases import Params, Tree
+from .._inputs.aliases import DataLike, Params, Row, Tree
 from .._inputs.layout import Layout, not_found
 from .._laws.aliases import Covariates
 from .._laws.base import RowFunction
@@ -90,7 +90,7 @@ class Dominance(NamedTuple):
 
 
 @must_trace("rule")
-def _action(rule: Rule, data: Any) -> Any:
+def _action(rule: Rule, data: DataLike) -> Any:
     """What a rule returns, as numbers. A failed fit is NaN."""
     result = rule(data)
     if hasattr(result, "params") and hasattr(result, "ok"):
@@ -109,7 +109,7 @@ def _closures(family: Family, rules: Sequence[Rule], loss: Loss, target: Target)
     )
 
 
-def _losses(loss: Loss, target: Target, theta: Any, actions: list[Any]) -> Array:
+def _losses(loss: Loss, target: Target, theta: Params, actions: list[Any]) -> Array:
     values = []
     for action in actions:
         # A loss such as |a − θ| > 1 would otherwise pass a missing action for a good one.
@@ -173,7 +173,7 @@ class _LossOfRow(RowFunction):
     score: Closure
     theta: Array
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         return self.score(self.theta, self.act(jax.tree.map(lambda leaf: leaf[None], row)))
 
 
@@ -214,7 +214,7 @@ def _risks(
             # Outside compiled code a draw raises if the cause is a density that does not integrate to 1.
             drawn_at(law, where).sample(jax.random.key(0), n)
         warnings.warn(
-            f"The risk is NaN at {where}: the rule fails on some samples, or the risk is infinite.", FitWarning, 3
+            f"The risk is NaN at {where}: the rule fails on some samples, or the risk may be infinite.", FitWarning, 3
         )
     return [RiskFunction(family.points, layout, m, e, used) for m, e in zip(means.T, errors.T, strict=True)]
 

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._compiling.closure import Closure, close
 from .._compiling.staging import staged
 from .._derivatives.mistakes import must_trace
+from .._inputs.aliases import Row
 from .._inputs.arguments import number_between
 from .._laws.base import Law, Request, RowFunction
 from .._laws.standard_normal import standard_normal
+from .._numerics.iterations import bisect
 
 _Z = np.linspace(-7, 7, 141)
 _WEIGHTS = np.exp(-(_Z**2) / 2) / np.exp(-(_Z**2) / 2).sum()
@@ -36,7 +38,7 @@ class RobustLimit(NamedTuple):
 class _SquaredSlope(RowFunction):
     rho: Closure
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         return jax.grad(self.rho)(jnp.asarray(row, float)) ** 2
 
 
@@ -47,15 +49,12 @@ class _Shrinkage(RowFunction):
     r: Any
     c: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         psi, z = jax.vmap(jax.grad(self.rho)), row + self.r * _Z
         widest = jnp.sign(z) * jnp.minimum(jnp.abs(z), self.c * jnp.abs(psi(z)))
 
         # D = c·ψ(z − D). Bisection needs no second derivative, which |x| and Huber's loss lack.
-        def halve(i: int, d: Array) -> Array:
-            return d + jnp.sign(self.c * psi(z - d) - d) * jnp.abs(widest) * 0.25 * 0.5**i
-
-        d = lax.fori_loop(0, 48, halve, widest / 2)
+        d = bisect(lambda d: (self.c * psi(z - d) - d) * jnp.sign(z) > 0, 0.0, widest, 48)
         return jnp.stack([_WEIGHTS @ (_Z * d), _WEIGHTS @ d**2])
 
 

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._inputs.aliases import Params, Row
 from .._inputs.domains import Counts, Finite, Interval
 from .._integration.axis import locate
 from .._jaxprs.markers import held_constant
+from .._laws.aliases import Support
 from .._laws.model import Model
 from ..special import log1mexp
 from ._ready import RowFunction, cell, with_cell
@@ -44,7 +45,7 @@ def _log_sum(logf: LogDensity, frozen: LogDensity, x: Array, log_weights: Array,
     return top + jnp.log(jnp.where(jnp.any(matters), total, 1.0))
 
 
-def _points(support: Any, frozen: LogDensity, limit: Array) -> tuple[Array, Array]:
+def _points(support: Support, frozen: LogDensity, limit: Array) -> tuple[Array, Array]:
     """Points and log-weights that integrate a density to either side of `limit`."""
     if isinstance(support, Counts):
         x = jnp.maximum(jnp.floor(limit) - _COUNTS_EACH_WAY, 0) + np.arange(2.0 * _COUNTS_EACH_WAY)
@@ -59,10 +60,10 @@ def _points(support: Any, frozen: LogDensity, limit: Array) -> tuple[Array, Arra
     return x, jnp.where(inside, jnp.log(slope * (half * _WEIGHTS[None, :]).ravel()), -np.inf)
 
 
-def _summed_tail(model: Model, side: int, theta: Any, row: Any) -> Array:
+def _summed_tail(model: Model, side: int, theta: Params, row: Row) -> Array:
     """The lower tail for `side` 0 and the upper for 1. Both are summed, so that their total can be checked."""
 
-    def density(theta: Any, row: Any) -> LogDensity:
+    def density(theta: Params, row: Row) -> LogDensity:
         return lambda y: model.logpdf(theta, with_cell(row, model.response, y))
 
     limit = lax.stop_gradient(jnp.asarray(cell(row, model.response), float))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._inputs.aliases import ColumnName
+from .._inputs.aliases import ColumnName, Params, Row
 from ._ready import ReadyEquations, ReadyMoments, Start, one_of, predictor
 from ._rough import least_squares, or_else
 
@@ -48,7 +48,7 @@ def iv(
     )
 
 
-def _propensity(theta: Any, row: Any, treatment: Any, x: Any) -> tuple[Array, Array, Array]:
+def _propensity(theta: Params, row: Row, treatment: Any, x: Any) -> tuple[Array, Array, Array]:
     """The logistic score, and the row's weights (1 − a)/(1 − p) and a/p."""
     a, eta = row[treatment], predictor(theta["propensity"], row, x)
     inverse = 1 + jnp.exp((1 - 2 * a) * eta)
@@ -84,7 +84,7 @@ def ipw(y: ColumnName = "y", x: ColumnName = "x", *, treatment: ColumnName = "a"
         3.0
     """
 
-    def equations(theta: Any, row: Any) -> dict[str, Array]:
+    def equations(theta: Params, row: Row) -> dict[str, Array]:
         score, w0, w1 = _propensity(theta, row, treatment, x)
         means = {"mu0": w0 * (row[y] - theta["mu0"]), "mu1": w1 * (row[y] - theta["mu1"])}
         return {"propensity": score, **means, "ate": theta["mu1"] - theta["mu0"] - theta["ate"]}
@@ -120,7 +120,7 @@ def aipw(
     """
     v = x if outcome is None else outcome
 
-    def equations(theta: Any, row: Any) -> dict[str, Array]:
+    def equations(theta: Params, row: Row) -> dict[str, Array]:
         score, *weights = _propensity(theta, row, treatment, x)
         found = {"propensity": score, "ate": theta["mu1"] - theta["mu0"] - theta["ate"]}
         for arm, weight in enumerate(weights):

@@ -12,7 +12,7 @@ from jax import Array
 from .. import random, special
 from .._functions.gamma_ratios import LOG_ROOT_TWO_PI, log_gamma_kernel
 from .._functions.rejection import uniform
-from .._inputs.aliases import ColumnName
+from .._inputs.aliases import ColumnName, Params, Row
 from .._inputs.domains import interval, positive, real
 from ._ready import Family, ReadyModel, Start, predictor, require_positive
 from ._rough import fitted, least_deviations, least_squares, library, or_else, root_mean_square, spread
@@ -24,7 +24,7 @@ def _response(y: Any, x: Any) -> Any:
     return "y" if y is None and x is not None else y
 
 
-def _location(theta: Any, row: Any, x: Any) -> Array:
+def _location(theta: Params, row: Row, x: Any) -> Array:
     return theta["mu"] if x is None else predictor(theta["beta"], row, x)
 
 
@@ -245,7 +245,7 @@ def gamma(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyMode
         3.0
     """
 
-    def parameters(theta: Any, row: Any) -> tuple[Array, Array]:
+    def parameters(theta: Params, row: Row) -> tuple[Array, Array]:
         shape = theta["shape"]
         return shape, jnp.log(shape) - jnp.log(theta["rate"]) if x is None else predictor(theta["beta"], row, x)
 
@@ -300,7 +300,7 @@ def weibull(y: ColumnName | None = None, x: ColumnName | None = None) -> ReadyMo
         2.0
     """
 
-    def parameters(theta: Any, row: Any) -> tuple[Array, Array]:
+    def parameters(theta: Params, row: Row) -> tuple[Array, Array]:
         return theta["shape"], jnp.log(theta["scale"]) if x is None else predictor(theta["beta"], row, x)
 
     y, names = _response(y, x), ["shape", "scale"] if x is None else ["shape"]

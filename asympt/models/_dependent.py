@@ -14,25 +14,26 @@ from jax.scipy.stats import norm
 from .._compiling import batching
 from .._compiling.staging import is_traced, staged
 from .._functions.stable import smooth
+from .._inputs.aliases import Constraints, DataLike, Params
 from .._inputs.arguments import whole_number
 from .._inputs.data import Table, list_rows
 from .._inputs.domains import positive
-from .._solving.cases import ABSENT
 from .._solving.problems import Joint
+from .._solving.whole_sample import ABSENT
 
 # If the linear predictor spans more than this, the cube of a risk set's sum could underflow beside the largest. The
 # sums are then rescaled row by row, which is slower.
 _WIDE_RANGE = 100.0
 
 
-def _series(data: Any, response: str | None) -> Array:
+def _series(data: DataLike, response: str | None) -> Array:
     series = data if response is None else data[response]
     if getattr(series, "ndim", None) != 1:
         raise ValueError("The data must be one series, or `response` must name its column.")
     return jnp.asarray(series)
 
 
-def _coefficients(theta: Any, name: str, count: int) -> Array:
+def _coefficients(theta: Params, name: str, count: int) -> Array:
     values = jnp.ravel(theta[name])
     if len(values) != count:
         raise ValueError(f"the model has {count} coefficients {name!r}, but `init` has {len(values)}")
@@ -52,7 +53,7 @@ class TimeSeries(Joint):
         name: str,
         terms: Callable[..., Any],
         start: Callable[..., Any],
-        constraints: Any,
+        constraints: Constraints,
         response: str | None,
         lags: int,
     ) -> None:
@@ -69,7 +70,7 @@ class TimeSeries(Joint):
         raise ValueError("Frequency weights repeat rows, which has no meaning in a time series.")
 
 
-def _ar_terms(order: int, response: str | None, theta: Any, data: Any) -> Array:
+def _ar_terms(order: int, response: str | None, theta: Params, data: DataLike) -> Array:
     y = _series(data, response)
     phi = _coefficients(theta, "phi", order)
     mean = theta["const"] + sum(phi[k] * y[order - 1 - k : -1 - k] for k in range(order))
@@ -112,7 +113,7 @@ def ar(order: int = 1, *, response: str | None = None) -> TimeSeries:
     return TimeSeries(f"AR({order})", terms, start, {"sigma": positive}, response, order)
 
 
-def _garch_terms(p: int, q: int, response: str | None, theta: Any, data: Any) -> Array:
+def _garch_terms(p: int, q: int, response: str | None, theta: Params, data: DataLike) -> Array:
     squares = (_series(data, response) - theta["mu"]) ** 2
     before, n = jnp.mean(squares), len(squares)
     alpha, padded = _coefficients(theta, "alpha", p), jnp.concatenate([jnp.full(p, before), squares])
@@ -183,7 +184,7 @@ def _running_sums(index: Array, weights: Array) -> tuple[Array, Array]:
     return lax.cond(wide, rescaling, jnp.cumsum, weights * jnp.exp(index - shift)), shift
 
 
-def _cox_terms(columns: tuple[str, str, str], ties: str, theta: Any, data: Any, weights: Array) -> Array:
+def _cox_terms(columns: tuple[str, str, str], ties: str, theta: Params, data: DataLike, weights: Array) -> Array:
     time, event, x = (data[name] for name in columns)
     index = x @ theta["beta"] if x.ndim > 1 else x * jnp.reshape(theta["beta"], ())
     # The likelihood ignores a shift, and this one keeps the Hessian's digits.

@@ -12,7 +12,7 @@ from .. import random, special
 from .._functions.incomplete import negative_binomial_tails
 from .._functions.rejection import uniform
 from .._functions.stable import floats
-from .._inputs.aliases import ColumnName
+from .._inputs.aliases import ColumnName, Params, Row
 from .._inputs.domains import counts, finite, ordered, positive
 from .._inputs.layout import not_found
 from ._mixture import log_mix
@@ -318,7 +318,7 @@ def multinomial(levels: int | Sequence[float], y: ColumnName = "y", x: ColumnNam
     """
     values = _level_values(levels)
 
-    def utilities(theta: Any, row: Any) -> tuple[Array]:
+    def utilities(theta: Params, row: Row) -> tuple[Array]:
         _require_length(theta["beta"], len(values) - 1, "beta")
         return (jnp.concatenate([jnp.zeros(1), predictor(theta["beta"], row, x)]),)
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from .._compiling.staging import is_traced
 from .._functions.stable import log1mexp, log_between
-from .._inputs.aliases import ColumnName
+from .._inputs.aliases import ColumnName, Params, Row
 from .._inputs.domains import Counts, Finite, Interval, WithAtoms, finite
 from .._laws.model import Model
 from ._areas import tails_of
@@ -22,7 +22,7 @@ from ._ready import ReadyModel, RowFunction, Rule, cell, one_of, with_cell
 Limit = Any
 
 
-def _value(limit: Limit, row: Any) -> Any:
+def _value(limit: Limit, row: Row) -> Any:
     return row[limit] if isinstance(limit, str) else limit
 
 
@@ -59,13 +59,13 @@ class _Base:
     def by_row(self) -> bool:
         return isinstance(self.lower, str) or isinstance(self.upper, str)
 
-    def ends(self, row: Any) -> tuple[Any, ...]:
+    def ends(self, row: Row) -> tuple[Any, ...]:
         return tuple(d if v is None else _value(v, row) for v, d in [(self.lower, -np.inf), (self.upper, np.inf)])
 
-    def at(self, function: RowFunction, limit: Limit, theta: Any, row: Any) -> Array:
+    def at(self, function: RowFunction, limit: Limit, theta: Params, row: Row) -> Array:
         return function(theta, with_cell(row, self.y, jnp.asarray(_value(limit, row), float)))
 
-    def tails(self, limit: Limit, theta: Any, row: Any) -> tuple[Array, Array]:
+    def tails(self, limit: Limit, theta: Params, row: Row) -> tuple[Array, Array]:
         if isinstance(self.model.support, Counts) and isinstance(limit, float) and limit == 0:
             # Plain arithmetic, which keeps the commonest case for counts on the fast path.
             zero = self.at(self.model.logpdf, limit, theta, row)
@@ -86,7 +86,7 @@ class _Base:
         if own is None or self.discrete:
             return own
 
-        def cut(theta: Any, row: Any = None) -> Any:
+        def cut(theta: Params, row: Row = None) -> Any:
             whole = (own(theta) if self.y is None else own(theta, row)) if callable(own) else own
             if not isinstance(whole, Interval):
                 raise TypeError("Only a support that is an interval, or fixed and discrete, can be cut to limits.")
@@ -98,7 +98,7 @@ class _Base:
 
         return cut if callable(own) or self.by_row else cut(None)
 
-    def draw(self, key: Array, theta: Any, row: Any) -> Array:
+    def draw(self, key: Array, theta: Params, row: Row) -> Array:
         if self.model.sample is not None:
             return self.model.sample(key, theta, *[row] * (self.y is not None))
         one_row = jax.tree.map(lambda value: jnp.asarray(value)[None], row)
@@ -117,7 +117,7 @@ class _Base:
 
 
 def _clipped(base: _Base) -> ReadyModel:
-    def logpdf(theta: Any, row: Any) -> Array:
+    def logpdf(theta: Params, row: Row) -> Array:
         y, (lower, upper) = cell(row, base.y), base.ends(row)
         value = base.model.logpdf(theta, row)
         if base.upper is not None:
@@ -127,7 +127,7 @@ def _clipped(base: _Base) -> ReadyModel:
             value = jnp.where(y == upper, above, value)
         return value if base.lower is None else jnp.where(y == lower, base.tails(base.lower, theta, row)[0], value)
 
-    def sample(key: Array, theta: Any, row: Any = None) -> Array:
+    def sample(key: Array, theta: Params, row: Row = None) -> Array:
         return jnp.clip(base.draw(key, theta, row), *base.ends(row))
 
     rules = base.rule(base.lower, lambda y, limit: y >= limit, "at least")
@@ -136,10 +136,10 @@ def _clipped(base: _Base) -> ReadyModel:
 
 
 def _with_events(base: _Base, event: Any, rule: Any) -> ReadyModel:
-    def logpdf(theta: Any, row: Any) -> Array:
+    def logpdf(theta: Params, row: Row) -> Array:
         return jnp.where(row[event] == 1, base.model.logpdf(theta, row), base.logsf(theta, row))
 
-    def sample(key: Array, theta: Any, row: Any) -> tuple[Array, Array]:
+    def sample(key: Array, theta: Params, row: Row) -> tuple[Array, Array]:
         if rule is None:
             raise ValueError("To simulate censored times, state how they are censored: pass `rule` to `censored`.")
         own, other = jax.random.split(key)
@@ -232,13 +232,13 @@ def truncated(
     if base.lower is None and base.upper is None:
         raise ValueError("`truncated` needs a finite `lower` or `upper` limit.")
 
-    def log_mass(theta: Any, row: Any, lower: Limit = base.lower, upper: Limit = base.upper) -> Array:
+    def log_mass(theta: Params, row: Row, lower: Limit = base.lower, upper: Limit = base.upper) -> Array:
         if lower is None or upper is None:
             return base.tails(upper, theta, row)[0] if lower is None else base.tails(lower, theta, row)[1]
         (cdf_lower, sf_lower), (cdf_upper, sf_upper) = (base.tails(limit, theta, row) for limit in (lower, upper))
         return log_between(cdf_lower, cdf_upper, sf_lower, sf_upper)
 
-    def inside(row: Any) -> Array:
+    def inside(row: Row) -> Array:
         return jnp.clip(cell(row, base.y), *base.ends(row))
 
     rules = base.rule(

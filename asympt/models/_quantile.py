@@ -17,7 +17,7 @@ from jax.scipy.stats import norm
 from .._compiling import batching
 from .._covariance.base import Covariance, Variance
 from .._derivatives.sums import weigh
-from .._inputs.aliases import ColumnName
+from .._inputs.aliases import ColumnName, Params, Row
 from .._inputs.arguments import number_between
 from .._inputs.data import Table, as_table
 from .._numerics.linalg import MAX_INFLATION, sandwich
@@ -33,7 +33,7 @@ from ._ready import ReadyCriterion, Start, predictor
 from ._rough import least_deviations
 
 
-def _check_loss(theta: Any, row: Any, y: Any, x: Any, tau: Any) -> Array:
+def _check_loss(theta: Params, row: Row, y: Any, x: Any, tau: Any) -> Array:
     residual = row[y] - predictor(theta["beta"], row, x)
     return -residual * (tau - (residual < 0))
 

@@ -12,20 +12,22 @@ from jax import Array
 
 from .._compiling.record import Record
 from .._compiling.staging import is_traced
+from .._inputs.aliases import DataLike, Params, Row
 from .._inputs.arguments import number_between
 from .._inputs.data import Column, Table, as_table, list_rows
+from .._laws.aliases import Support
 from .._laws.model import Model
 from .._solving.problems import Criterion, Equations, Moments
 
 RowFunction = Callable[[Any, Any], Any]
 
 
-def cell(row: Any, name: Any) -> Any:
+def cell(row: Row, name: Any) -> Any:
     """The row's value in a column; the row itself if the data are one array, which has no name."""
     return row if name is None else row[name]
 
 
-def with_cell(row: Any, name: Any, value: Any) -> Any:
+def with_cell(row: Row, name: Any, value: Any) -> Any:
     if name is None:
         return value
     if isinstance(row, dict):
@@ -33,7 +35,7 @@ def with_cell(row: Any, name: Any, value: Any) -> Any:
     return tuple(value if i == name else item for i, item in enumerate(row))
 
 
-def predictor(coefficients: Array, row: Any, x: Any, offset: Any = None) -> Array:
+def predictor(coefficients: Array, row: Row, x: Any, offset: Any = None) -> Array:
     """xᵀβ, plus the offset column if one is named."""
     eta = jnp.ravel(row[x]) @ coefficients
     return eta if offset is None else eta + row[offset]
@@ -91,7 +93,7 @@ class Start(Record):
         matrices = [None if name is None else table.column(name).read().reshape(table.n, -1) for name in self.vectors]
         return [None if column is None else column.read() for column in columns] + matrices
 
-    def __call__(self, data: Any) -> Any:
+    def __call__(self, data: DataLike) -> Any:
         return self.compute(*self.read(as_table(data)))
 
 
@@ -114,7 +116,7 @@ class Ready(Record):
 
 
 def _guarded(function: RowFunction, rules: Sequence[Rule]) -> RowFunction:
-    def checked(theta: Any, row: Any) -> Any:
+    def checked(theta: Params, row: Row) -> Any:
         # A sum that is free of θ is computed once for each fit.
         barrier = sum(jnp.where(r.holds(*(cell(row, name) for name in r.columns)), 0.0, -np.inf) for r in rules)
         return jax.tree.map(lambda value: value + barrier, function(theta, row))
@@ -175,7 +177,7 @@ class Family(NamedTuple):
 
     logpdf: Callable[..., Array]
     draw: Callable[..., Array]
-    support: Any
+    support: Support
     logcdf: Callable[..., Array] | None = None
     logsf: Callable[..., Array] | None = None
     rule: tuple[Callable[[Any], Any], str] | None = None
@@ -195,10 +197,10 @@ class Family(NamedTuple):
         def of_row(function: Any) -> Any:
             return function and (lambda theta, row: function(cell(row, y), *parameters(theta, row)))
 
-        def sample(key: Array, theta: Any, row: Any = None) -> Array:
+        def sample(key: Array, theta: Params, row: Row = None) -> Array:
             return self.draw(key, *parameters(theta, row))
 
-        def support(theta: Any, row: Any = None) -> Any:
+        def support(theta: Params, row: Row = None) -> Any:
             return self.support(*parameters(theta, row))
 
         return kind(

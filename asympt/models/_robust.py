@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from .._inputs.aliases import ColumnName
+from .._inputs.aliases import ColumnName, Params, Row
 from .._inputs.data import make_column
 from .._inputs.domains import positive
 from ._ready import ReadyCriterion, ReadyEquations, Rule, Start, predictor, require_positive
@@ -56,7 +56,7 @@ def _huber(y: Any, x: Any, k: float, scale: Any, weight: Any) -> ReadyCriterion:
     beyond = math.erfc(k / math.sqrt(2))
     mean_square = 1 - beyond - 2 * k * statistics.NormalDist().pdf(k) + k * k * beyond
 
-    def criterion(theta: Any, row: Any) -> Array:
+    def criterion(theta: Params, row: Row) -> Array:
         sigma = theta["sigma"] if scale is None else scale
         u = (row[y] - predictor(theta["beta"], row, x)) / sigma
         loss = jnp.where(jnp.abs(u) <= k, u * u / 2, k * jnp.abs(u) - k * k / 2)
@@ -172,10 +172,10 @@ def tukey(
         beta, sigma = repeat(reweigh, (beta, spread(y - x @ beta) if scale is None else np.ones(()) * scale), 20)
         return {"beta": beta, "sigma": sigma} if scale is None else {"beta": beta}
 
-    def standardised(theta: Any, row: Any) -> Array:
+    def standardised(theta: Params, row: Row) -> Array:
         return (row[y] - predictor(theta["beta"], row, x)) / (theta["sigma"] if scale is None else scale)
 
-    def equations(theta: Any, row: Any) -> dict[str, Array]:
+    def equations(theta: Params, row: Row) -> dict[str, Array]:
         u = standardised(theta, row)
         return {"beta": u * _remainder(u, c) ** 2 * row[x], "sigma": 0.5 - _remainder(u, _HALF_BREAKDOWN) ** 3}
 

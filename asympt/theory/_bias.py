@@ -1,7 +1,5 @@
 """The bias of order 1/n of the maximum-likelihood estimate, and its correction."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +11,7 @@ from .._derivatives.mistakes import must_trace
 from .._fitting.estimate import Estimate
 from .._fitting.method import Newton
 from .._fitting.result import Fit
-from .._inputs.aliases import Params
+from .._inputs.aliases import Params, Row
 from .._inputs.arguments import number_between
 from .._inputs.layout import ravel
 from .._laws.aliases import Covariates
@@ -31,11 +29,11 @@ from ._integrands import AtTheta, Terms
 class _Information(AtTheta):
     """The score and its square in the coordinates of the box, where no constraint ties the parameters."""
 
-    def score(self, u: Array, row: Any) -> Array:
+    def score(self, u: Array, row: Row) -> Array:
         chart = self.terms.program.chart
         return self.terms.score(chart.natural(u), row) @ chart.jacobian(u)
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         score = self.score(self.terms.program.chart.coordinates(self.theta), row)
         return jnp.concatenate([score[None], jnp.outer(score, score)])
 
@@ -48,7 +46,7 @@ class _Skew(_Information):
 
     cov: Array
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         u = self.terms.program.chart.coordinates(self.theta)
         score, hessian = self.score(u, row), jax.jacfwd(self.score)(u, row)
         curvature = jnp.sum(self.cov * hessian)
@@ -71,7 +69,7 @@ def _bias(law: Law, terms: Terms, theta: Array, g: Closure) -> tuple[Array, Arra
     return jnp.where(exists, bias, np.nan), first.mass
 
 
-def _first_order(model: Model, theta: Any, target: Target, covariates: Any) -> tuple[Array, Closure]:
+def _first_order(model: Model, theta: Params, target: Target, covariates: Covariates) -> tuple[Array, Closure]:
     law, terms = own_law(model, theta, covariates)
     layout = law.program.layout
     if law.density is None:

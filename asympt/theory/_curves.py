@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from .._inputs.aliases import Params
+from .._inputs.aliases import DataLike, Params
 from .._inputs.arguments import whole_number
 from .._inputs.layout import Layout, ravel
 from .._laws.aliases import LawLike
@@ -244,7 +244,7 @@ def uniform_convergence(
         blank = np.full(len(counts), np.nan)
         return UniformConvergence(counts, blank, blank, np.nan, np.nan, False)
 
-    def distance(data: Any) -> Array:
+    def distance(data: DataLike) -> Array:
         mean_at = lambda theta: jnp.mean(jax.vmap(Contrast(terms, theta, jnp.asarray(middle), True))(data), 0).ravel()
         return jnp.max(jnp.abs(lax.map(mean_at, jnp.asarray(thetas)) - means))
 

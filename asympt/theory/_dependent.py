@@ -9,6 +9,7 @@ from jax import Array
 
 from .._covariance.hac import HAC
 from .._fitting.fit import fit
+from .._inputs.aliases import DataLike, Params
 from .._inputs.arguments import whole_number
 from .._inputs.layout import ravel
 from .._montecarlo.simulate import simulate
@@ -40,7 +41,7 @@ def _covariance(scaled: np.ndarray, sandwiches: np.ndarray, long_run: np.ndarray
     return cov, np.diag(error)
 
 
-def simulated_limit(problem: Problem, law: Any, init: Any, fixed: Any, n: int, reps: int) -> Limit:
+def simulated_limit(problem: Problem, law: Any, init: Params, fixed: Any, n: int, reps: int) -> Limit:
     """From `reps` fits to samples of size `n`, so with a bias of order 1/n."""
     n, reps, draw = whole_number(n, "n"), whole_number(reps, "reps", 2), law
     if not callable(law):
@@ -50,7 +51,7 @@ def simulated_limit(problem: Problem, law: Any, init: Any, fixed: Any, n: int, r
     layout = ravel(start_under(init, draw, n))[1]
     size = layout.size
 
-    def numbers(data: Any) -> Array:
+    def numbers(data: DataLike) -> Array:
         found = fit(problem, data, init, cov="sandwich", fixed=fixed)
         variances = jnp.diag(found.with_cov(HAC()).cov), found.cov.ravel(), found.solution.inverse_bread.ravel()
         return jnp.concatenate([found.flat, n * jnp.concatenate(variances)])

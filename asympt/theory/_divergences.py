@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._inputs.aliases import Row
 from .._inputs.domains import Finite
 from .._laws.base import Law, Mixture, RowFunction
 from .._laws.model_law import ModelLaw
@@ -44,12 +45,12 @@ def _parts(law: Law) -> list[tuple[ModelLaw, Any]]:
     return list(parts)
 
 
-def _covariates_of(law: ModelLaw, row: Any) -> tuple[Any, ...]:
+def _covariates_of(law: ModelLaw, row: Row) -> tuple[Any, ...]:
     assert law.density is not None
     return tuple(jax.tree.leaves(row)[position] for position in law.density.positions)
 
 
-def _log_mass_and_density(law: Law, row: Any) -> Array:
+def _log_mass_and_density(law: Law, row: Row) -> Array:
     """The law's log-probability of the row itself, and its log-density there."""
     logs = []
     for part, weight in _parts(law):
@@ -68,11 +69,11 @@ class AgainstOther(RowFunction):
     own: Law
     other: Law
 
-    def log_ratio(self, row: Any) -> Array:
+    def log_ratio(self, row: Row) -> Array:
         own, other = _log_mass_and_density(self.own, row), _log_mass_and_density(self.other, row)
         return jnp.where(own[0] > -np.inf, other[0] - own[0], other[1] - own[1])
 
-    def knots(self, row: Any, position: int) -> Array:
+    def knots(self, row: Row, position: int) -> Array:
         found = [jnp.zeros(0)]
         for part, _ in _parts(self.other):
             if part.density is not None and part.density.response == position and part.density.kind is not Finite:
@@ -85,7 +86,7 @@ class AgainstOther(RowFunction):
 
 
 class _Halves(AgainstOther):
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         log = jnp.minimum(self.log_ratio(row), 0.0)
         outside, short = jnp.isneginf(log), -jnp.expm1(log)
         finite = jnp.where(outside, 0.0, log)

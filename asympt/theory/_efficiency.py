@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._inputs.aliases import Params
+from .._inputs.aliases import Params, Row
 from .._inputs.arguments import number_between
 from .._laws.aliases import Covariates
 from .._laws.model import Model, require_model
@@ -22,12 +22,12 @@ from ._limits import Found, make_limit
 
 
 class _ScoreMoments(AtTheta):
-    def __call__(self, row: Any) -> tuple[Array, Array]:
+    def __call__(self, row: Row) -> tuple[Array, Array]:
         score = self.terms.score(self.theta, row)
         return score, jnp.outer(score, score)
 
 
-def own_law(model: Model, theta: Any, covariates: Any) -> tuple[ModelLaw, Terms]:
+def own_law(model: Model, theta: Params, covariates: Covariates) -> tuple[ModelLaw, Terms]:
     require_model(model)
     law = model.at(theta, covariates)
     return law, Terms(law.program, law.captured)

@@ -1,14 +1,13 @@
 """Where the constraints let θ move, and the axes of a covariance that they may make singular."""
 
-from typing import Any
-
 import numpy as np
 
+from .._inputs.aliases import FlatParams
 from .._inputs.chart import Chart
 from .._numerics.linalg import MAX_INFLATION
 
 
-def tangents(chart: Chart, theta: Any) -> np.ndarray:
+def tangents(chart: Chart, theta: FlatParams) -> np.ndarray:
     """Columns that span the directions in which the constraints let θ move."""
     return np.eye(chart.size) if chart.is_identity else np.asarray(chart.jacobian(chart.coordinates(theta)))
 
@@ -22,7 +21,7 @@ def require_tangent(chart: Chart, theta: np.ndarray, steps: np.ndarray) -> None:
         raise ValueError("The shift breaks a constraint: it must sum to 0 on a simplex, and keep a matrix symmetric.")
 
 
-def is_inside(chart: Chart, theta: Any) -> bool:
+def is_inside(chart: Chart, theta: FlatParams) -> bool:
     return bool(np.all(chart.inside(np.asarray(chart.coordinates(theta)))))
 
 

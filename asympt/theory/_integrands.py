@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._compiling.record import Record
+from .._inputs.aliases import FlatParams, Row
 from .._inputs.layout import Layout
 from .._integration.landmarks import zeros_of
 from .._laws.base import Law, RowFunction
@@ -26,21 +27,21 @@ class Terms(Record):
     program: Program = eqx.field(static=True)
     captured: tuple[Array, ...]
 
-    def inputs(self, row: Any) -> Any:
+    def inputs(self, row: Row) -> Any:
         leaves = jax.tree.leaves(row)
         return self.captured, [jnp.asarray(leaves[place]).astype(dtype) for place, dtype in self.program.trace.reads]
 
-    def term(self, theta: Array, row: Any) -> Array:
+    def term(self, theta: Array, row: Row) -> Array:
         return self.program.term(theta, self.inputs(row))
 
-    def score(self, theta: Array, row: Any) -> Array:
+    def score(self, theta: Array, row: Row) -> Array:
         """ψ: the gradient of a maximand, or the equations themselves."""
         if not self.program.maximises:
             return self.term(theta, row)
         inputs = self.inputs(row)
         return across_special_values(self.program, inputs, theta, lambda at: jax.grad(self.program.term)(at, inputs))
 
-    def knots(self, theta: Array, row: Any, position: int) -> Array:
+    def knots(self, theta: Array, row: Row, position: int) -> Array:
         read = [place for place, _ in self.program.trace.reads]
         if position not in read:
             return jnp.zeros(0)
@@ -53,9 +54,9 @@ def terms_under(problem: Problem, layout: Layout, law: Law) -> Terms:
 
 class AtTheta(RowFunction):
     terms: Terms
-    theta: Any
+    theta: FlatParams
 
-    def knots(self, row: Any, position: int) -> Array:
+    def knots(self, row: Row, position: int) -> Array:
         return self.terms.knots(self.theta, row, position)
 
 
@@ -64,13 +65,13 @@ class Scores(AtTheta):
 
     direction: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         psi, slope = jax.jvp(lambda theta: self.terms.score(theta, row), (self.theta,), (self.direction,))
         return jnp.stack([psi, psi * psi, slope])
 
 
 class Meat(AtTheta):
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         psi = self.terms.score(self.theta, row)
         return jnp.outer(psi, psi)
 
@@ -80,7 +81,7 @@ class Influence(AtTheta):
 
     matrix: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         return self.matrix @ self.terms.score(self.theta, row)
 
 
@@ -90,7 +91,7 @@ class Contrast(AtTheta):
     reference: Any
     relative: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         value = self.terms.term(self.theta, row)
         if not self.terms.program.maximises:
             return value
@@ -98,7 +99,7 @@ class Contrast(AtTheta):
         apart = jnp.any(self.theta != self.reference).astype(float)
         return jnp.where(self.relative, apart * (value - self.terms.term(self.reference, row)), value)
 
-    def knots(self, row: Any, position: int) -> Array:
+    def knots(self, row: Row, position: int) -> Array:
         return jnp.concatenate([self.terms.knots(theta, row, position) for theta in (self.theta, self.reference)])
 
 

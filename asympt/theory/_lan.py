@@ -155,7 +155,7 @@ class LAN(Summarised):
         return Report(["Local asymptotic normality"], header, [*rows, limit], [EVIDENCE])
 
 
-def sample_source(model: Problem, theta0: Any, covariates: Any, draw: Draw | None) -> Source:
+def sample_source(model: Problem, theta0: Params, covariates: Covariates, draw: Draw | None) -> Source:
     """`source(key, n, theta)`, for the flat θ₀."""
     _require_likelihood(model)
     if draw is not None:
@@ -218,7 +218,7 @@ def lan(
     best = convolution_bound(model, theta0, covariates=covariates) if isinstance(model, Model) else None
     integrated = best is not None
 
-    def numbers(data: Any, n: int, theta: Array, point: Array) -> Array:
+    def numbers(data: DataLike, n: int, theta: Array, point: Array) -> Array:
         logs, score, squares = _pieces(*objective_at(model, layout.unravel(theta), data), point)
         parts = [jnp.maximum(logs, IMPOSSIBLE), score / math.sqrt(n)]
         return jnp.concatenate(parts if integrated else [*parts, squares.ravel() / n])

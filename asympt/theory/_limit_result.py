@@ -15,7 +15,7 @@ from .._compiling.closure import Closure
 from .._compiling.staging import staged
 from .._derivatives.parameter_function import as_transform
 from .._functions.tails import critical_value
-from .._inputs.aliases import DataLike
+from .._inputs.aliases import DataLike, FlatParams, Row
 from .._inputs.data import as_table
 from .._inputs.domains import Counts, Finite
 from .._inputs.layout import Layout, not_found, ravel
@@ -23,6 +23,7 @@ from .._laws.base import Law, Mixture
 from .._laws.model_law import ModelLaw
 from .._reporting.report import Report
 from .._risk.grids import map_rows
+from .._solving.goals import MAXIMUM, SQUARES
 from .._solving.problems import Problem
 from .._solving.status import Status, estimate_is_valid
 from ._integrands import AtTheta, Contrast, Influence
@@ -34,21 +35,21 @@ class _LogRatio(AtTheta):
 
     law: Law
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         return 1 + (self.law.logpdf(row) - self.terms.term(self.theta, row))
 
 
 class _Squares(AtTheta):
     """JᵀJ and the mean square of a row's residuals."""
 
-    def __call__(self, row: Any) -> tuple[Array, Array]:
+    def __call__(self, row: Row) -> tuple[Array, Array]:
         residuals = lambda theta: self.terms.program.output(theta, self.terms.inputs(row))
         jacobian = jax.jacfwd(residuals)(self.theta)
         return jacobian.T @ jacobian, jnp.mean(residuals(self.theta) ** 2)
 
 
 @staged
-def _linearised(g: Closure, theta: Any) -> tuple[Any, Any]:
+def _linearised(g: Closure, theta: FlatParams) -> tuple[Any, Any]:
     return g(theta), jax.jacfwd(lambda theta: ravel(g(theta))[0])(theta)
 
 
@@ -211,9 +212,9 @@ class Limit(Summarised):
     @property
     def model_cov(self) -> np.ndarray:
         """What n times the naive covariance tends to: A⁻¹, or for least squares σ²(E JᵀJ)⁻¹."""
-        if self.problem.form == "maximand":
+        if self.problem.goal == MAXIMUM:
             naive = self.inverse_bread
-        elif self.problem.form == "residual":
+        elif self.problem.goal == SQUARES:
             function = self.require_influence()
             squares, variance = map(np.asarray, self.law.expect(_Squares(function.terms, function.theta)).value)
             free = np.ix_(*[np.diag(self.inverse_bread) != 0] * 2)

@@ -14,12 +14,13 @@ from .._compiling.staging import is_eager, staged
 from .._fitting.fit import fit
 from .._fitting.result import Fit
 from .._fitting.weights import Frequency
-from .._inputs.aliases import Params
+from .._inputs.aliases import Params, Row
 from .._inputs.layout import ravel
 from .._laws.aliases import LawLike
 from .._laws.base import Law, Mixture
 from .._laws.model_law import ModelLaw
 from .._numerics.linalg import MAX_INFLATION
+from .._solving.goals import MOMENTS
 from .._solving.linearisation import linearise, to_natural
 from .._solving.objective import Sums
 from .._solving.problems import Problem
@@ -58,7 +59,7 @@ class Found(NamedTuple):
 
 
 class _Powers(Influence):
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         influence = super().__call__(row)
         return jnp.stack([influence, influence**2])
 
@@ -67,7 +68,7 @@ class _Powers(Influence):
 def _linear(task: Task, u: Any, score: Any, bread: Any) -> tuple[Array, ...]:
     """The matrix from an expected score to a step in the box, the same for θ, and its inflation."""
     _, inverse, inflation = linearise(task, u, Sums(score, bread, None, None), free_scale=False)
-    pulled = inverse @ task.chart.jacobian(u).T if task.objective.program.maximises else inverse
+    pulled = task.goal.scores_along(inverse, task.chart.jacobian(u).T)
     return pulled, to_natural(task, u, inverse), inflation
 
 
@@ -80,7 +81,7 @@ def _is_sampled(law: Law) -> bool:
     return isinstance(law, ModelLaw) and law.drawn is not None
 
 
-def _fit_nodes(population: Population, theta: np.ndarray, init: Any, fixed: Any, least: float) -> tuple[Fit, float]:
+def _fit_nodes(population: Population, theta: np.ndarray, init: Params, fixed: Any, least: float) -> tuple[Fit, float]:
     """The fit to the nodes for `theta` whose weight exceeds `least`, and the sample size that they stand for."""
     data, weights = population.rows(theta)
     # The solver's tolerances are in standard errors, so the nodes must stand for a large sample.
@@ -160,7 +161,7 @@ def _is_walled(program: Program) -> bool:
     return program.switches is not None and bool(program.switches.may_be_wall.any())
 
 
-def _irregular(population: Population, start: Fit, init: Any, fixed: Any) -> Found:
+def _irregular(population: Population, start: Fit, init: Params, fixed: Any) -> Found:
     """The limit where the expected score cannot be solved: that of the nodes, sharpened where that is possible."""
     theta, program = np.asarray(start.flat), population.terms.program
     if _is_walled(program):
@@ -200,7 +201,7 @@ def _require_known_weight(problem: Problem) -> None:
         )
 
 
-def _solve(population: Population, theta: np.ndarray, init: Any, fixed: Any) -> Found:
+def _solve(population: Population, theta: np.ndarray, init: Params, fixed: Any) -> Found:
     program, problem = population.terms.program, population.problem
     # A law whose mass is not 1 raises here, before any of its nodes is trusted.
     population.mean(theta)
@@ -216,7 +217,7 @@ def _solve(population: Population, theta: np.ndarray, init: Any, fixed: Any) -> 
         if walled and not start.se_ok:
             return _irregular(population, start, init, fixed)
         return Found(theta, Status.INACCURATE, _DIVERGES)
-    spare = program.form == "moments" and program.equation_count > int(newton.moving.sum())
+    spare = program.goal == MOMENTS and program.equation_count > int(newton.moving.sum())
     one_step = getattr(problem, "steps", 1) == 1
     if spare and one_step:
         _require_known_weight(problem)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from .._inputs.aliases import FlatParams, Params
 from .._inputs.arguments import parameter_grid
 from .._inputs.chart import Chart
 from .._inputs.layout import Layout, ravel
+from .._laws.aliases import Covariates
 from .._laws.model import Model, require_model
-from .._laws.model_law import ModelLaw, drawn_at, law_without_draws
+from .._laws.model_law import ModelLaw, drawn_at, law_of, law_without_draws
 from ._geometry import is_inside, require_tangent
 
 Source = Callable[[Array, int, Any], Any]
@@ -48,7 +50,7 @@ def shifts(layout: Layout, h: Any) -> tuple[np.ndarray, bool]:
             raise error from None
 
 
-def alternatives(chart: Chart, theta: Any, steps: np.ndarray, n: float, rate: float = 0.5) -> np.ndarray:
+def alternatives(chart: Chart, theta: FlatParams, steps: np.ndarray, n: float, rate: float = 0.5) -> np.ndarray:
     """θ + h/n^rate for each row h of `steps`."""
     require_tangent(chart, theta, steps)
     points = theta + steps / float(n) ** rate
@@ -61,11 +63,11 @@ def alternatives(chart: Chart, theta: Any, steps: np.ndarray, n: float, rate: fl
 def moved(law: ModelLaw, theta: np.ndarray) -> ModelLaw:
     """The law at another θ, fit for expectations."""
     if law.density is None:
-        return law.model.at(law.program.layout.unravel(theta), law.covariates)
+        return law_of(law.model, law.program.layout.unravel(theta), law.covariates)
     return dataclasses.replace(law, theta=theta)
 
 
-def sampling_law(model: Model, theta: Any, covariates: Any) -> ModelLaw:
+def sampling_law(model: Model, theta: Params, covariates: Covariates) -> ModelLaw:
     """The law to draw from."""
     require_model(model)
     return law_without_draws(model, theta, covariates)

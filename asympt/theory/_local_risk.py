@@ -12,7 +12,7 @@ from jax import Array
 
 from .._compiling.closure import Closure, close
 from .._derivatives.mistakes import must_trace
-from .._inputs.aliases import Params, Shift
+from .._inputs.aliases import FlatParams, Params, Row, Shift
 from .._inputs.arguments import number_between, whole_number
 from .._inputs.layout import Layout, ravel
 from .._laws.aliases import Covariates
@@ -115,7 +115,7 @@ def target_order(names: Any, aim: Layout) -> np.ndarray:
 
 
 def _scaled_loss(loss: ErrorLoss, target: Target, factor: float) -> Callable[[Any, Any], Array]:
-    def value(theta: Any, action: Any) -> Array:
+    def value(theta: Params, action: Any) -> Array:
         (aim, wanted), (guess, given) = ravel(theta if target is None else target(theta)), ravel(action, "the estimate")
         return _loss_of(loss, factor * (guess[target_order(given.names, wanted)] - aim))
 
@@ -208,10 +208,10 @@ def local_risk(
 
 class _LossOfNoise(RowFunction):
     loss: Closure
-    theta: Any
+    theta: FlatParams
     root: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         return self.loss(self.theta, self.theta + self.root @ jnp.ravel(row))
 
 

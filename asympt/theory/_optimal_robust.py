@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from .._compiling.staging import staged
-from .._inputs.aliases import Params
+from .._inputs.aliases import Params, Row
 from .._inputs.arguments import number_between
 from .._inputs.layout import ravel
 from .._laws.aliases import Covariates
@@ -41,12 +41,12 @@ class _Clipped(AtTheta):
     bound: Any
     standardised: bool = eqx.field(static=True)
 
-    def parts(self, row: Any) -> tuple[Array, Array, Array]:
+    def parts(self, row: Row) -> tuple[Array, Array, Array]:
         score, (centre, gain, metric) = self.terms.score(self.theta, row), self.constants
         influence = gain @ (score - centre)
         return score, influence, self.bound * lax.rsqrt(jnp.maximum(influence @ metric @ influence, self.bound**2))
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         score, _, weight = self.parts(row)
         extended = jnp.append(score - self.constants.centre, 1.0)
         moments = (weight * jnp.outer(extended, extended)).ravel()
@@ -97,7 +97,7 @@ def _solved(law: ModelLaw, clipped: _Clipped) -> _Constants:
 _solved_once = staged(_solved)
 
 
-def _bounded_score(law: ModelLaw, clipped: _Clipped, theta: Any, row: Any) -> Array:
+def _bounded_score(law: ModelLaw, clipped: _Clipped, theta: Params, row: Row) -> Array:
     clipped = dataclasses.replace(clipped, theta=jnp.asarray(ravel(theta)[0]))
     shapes = law.row
     if isinstance(shapes, dict):

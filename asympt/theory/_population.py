@@ -12,6 +12,7 @@ from jax import Array
 
 from .._compiling.staging import staged
 from .._fitting.inputs import make_objective
+from .._inputs.aliases import FlatParams
 from .._inputs.data import as_table
 from .._inputs.padding import pad_rows
 from .._laws.base import Law, Request
@@ -39,7 +40,7 @@ class Mean(NamedTuple):
 
 
 @staged
-def _sums(objective: Objective, theta: Any) -> tuple[Array, Array]:
+def _sums(objective: Objective, theta: FlatParams) -> tuple[Array, Array]:
     return objective.passes()(theta).bread, objective.meat(theta)
 
 

@@ -54,7 +54,7 @@ def _restrictions(best: Limit, null: Any) -> tuple[np.ndarray, Any]:
     raise TypeError(f"`null` must be a dict such as {{'beta[1]': 0}}, names, or a function of theta, not {null!r}.")
 
 
-def hypothesis(model: Model, theta0: Any, null: Any, covariates: Any, one_sided: bool) -> Hypothesis:
+def hypothesis(model: Model, theta0: Params, null: Any, covariates: Covariates, one_sided: bool) -> Hypothesis:
     best = convolution_bound(model, theta0, covariates=covariates)
     jacobian, distance = _restrictions(best, null)
     cov = jacobian @ best.cov @ jacobian.T

@@ -13,7 +13,7 @@ import numpy as np
 from .._fitting.estimate import Estimate
 from .._fitting.fit import fit
 from .._functions.tails import critical_value
-from .._inputs.aliases import Params
+from .._inputs.aliases import DataLike, Params
 from .._inputs.layout import ravel
 from .._laws.aliases import Covariates
 from .._laws.base import Law
@@ -57,12 +57,14 @@ class Comparison(Summarised):
         return Report(["Theory beside simulation"], list(shown.columns), shown.to_numpy().tolist(), notes)
 
 
-def _from_null(problem: Problem, start: Callable[[Any], Any], null: np.ndarray, data: Any, theta: Any) -> Estimate:
+def _from_null(
+    problem: Problem, start: Callable[[Any], Any], null: np.ndarray, data: DataLike, theta: Params
+) -> Estimate:
     found = fit(problem, data, start(theta))
     return Estimate(found.layout.unravel(found.flat - null), cov=found.cov, df=found.df, status=found.code)
 
 
-def _fixed(init: Any, theta: Any) -> Any:
+def _fixed(init: Params, theta: Params) -> Any:
     return init
 
 

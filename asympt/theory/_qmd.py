@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._inputs.aliases import Params, Shift
+from .._inputs.aliases import FlatParams, Params, Row, Shift
 from .._laws.aliases import Covariates
 from .._laws.model import Model
 from .._laws.model_law import ModelLaw
@@ -31,11 +31,11 @@ class _Remainder(AgainstOther):
     rounding noise does not pass for a failed integral."""
 
     terms: Terms
-    theta: Any
+    theta: FlatParams
     step: Any
     unit: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         log, linear = self.log_ratio(row), self.step @ self.terms.score(self.theta, row) / 2
         return 1 + jnp.stack([(jnp.expm1(log / 2) - linear) ** 2, jnp.isneginf(log)]) / self.unit**2
 

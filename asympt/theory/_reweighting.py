@@ -12,7 +12,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from .._fitting.information import objective_at
-from .._inputs.aliases import Params, Shift
+from .._inputs.aliases import DataLike, Params, Shift
 from .._inputs.arguments import number_between, whole_number
 from .._inputs.chart import make_chart
 from .._inputs.layout import ravel
@@ -122,7 +122,7 @@ def reweight(
     points = alternatives(make_chart(model.constraints, layout), flat, steps, n, rate)
     law = sampling_law(model, theta0, covariates) if draw is None and isinstance(model, Model) else None
 
-    def log_ratios(data: Any) -> Array:
+    def log_ratios(data: DataLike) -> Array:
         if law is None:
             return jnp.maximum(log_ratios_at(*objective_at(model, theta0, data), jnp.asarray(points)), IMPOSSIBLE)
         # The law, unlike the bare log-density, knows a support that moves with θ.

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._compiling.staging import staged
+from .._inputs.aliases import Row
 from .._inputs.domains import Finite
 from .._integration.measure import Measure
 from .._laws.aliases import LawLike
@@ -74,7 +75,7 @@ def _supremum(law: Law, f: Callable[[Any], Array], depth: Array, count: int) -> 
         return rest(())
     assert isinstance(law, ModelLaw)
 
-    def given(covariates: Any) -> Array:
+    def given(covariates: Row) -> Array:
         assert law.density is not None
         measure = law.density.measure(law.theta, law.given(covariates))
         return _search_line(measure, lambda y: f(law.with_response(covariates, y)), depth, count)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._inputs.aliases import Params
+from .._inputs.aliases import Params, Row
 from .._inputs.arguments import whole_number
 from .._inputs.domains import Interval
 from .._laws.base import RowFunction
@@ -37,10 +37,10 @@ class _Beyond(RowFunction):
     edge: Any
     side: Any
 
-    def __call__(self, row: Any) -> Array:
+    def __call__(self, row: Row) -> Array:
         return jnp.sum(self.side * (row - self.edge) > 0).astype(float)
 
-    def knots(self, row: Any, position: int) -> Array:
+    def knots(self, row: Row, position: int) -> Array:
         return jnp.reshape(self.edge, 1)
 
 

@@ -51,7 +51,7 @@ def _correlations(statistics: list[Any], law: ModelLaw, step: np.ndarray, n: int
 
 
 def _slopes(
-    statistics: list[Any], model: Model, theta0: Any, h: Any, covariates: Any, n: Any, reps: int, seed: int
+    statistics: list[Any], model: Model, theta0: Params, h: Any, covariates: Covariates, n: Any, reps: int, seed: int
 ) -> Any:
     """Slopes, and a matrix whose Gram matrix is the covariance of their errors."""
     best = convolution_bound(model, theta0, covariates=covariates)

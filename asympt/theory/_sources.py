@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from .._fitting.inputs import is_start_function
+from .._inputs.aliases import Params
 from .._inputs.arguments import whole_number
 from .._inputs.data import as_table
 from .._laws.base import Law, Points
@@ -21,7 +22,7 @@ def given_law(law: Any) -> Law:
     return as_law(law)
 
 
-def start_under(init: Any, draw: Callable[[Array, int], Any], n: int) -> Any:
+def start_under(init: Params, draw: Callable[[Array, int], Any], n: int) -> Any:
     """`init`, or if it is a function of the data, its value on one sample."""
     return as_table(draw(jax.random.key(0), n)).given_to(init) if is_start_function(init) else init
 

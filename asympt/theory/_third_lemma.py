@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._compiling.closure import close
 from .._derivatives.mistakes import must_trace
-from .._inputs.aliases import Params, Shift
+from .._inputs.aliases import Params, Row, Shift
 from .._laws.aliases import Covariates
 from .._laws.base import Bound, Law, RowFunction
 from .._laws.model import Model
@@ -35,11 +35,11 @@ class _WithScore(AtTheta):
     function: RowFunction
     centre: Any
 
-    def __call__(self, row: Any) -> tuple[Array, Array, Array]:
+    def __call__(self, row: Row) -> tuple[Array, Array, Array]:
         value = ravel_pytree(self.function(row))[0].astype(float) - self.centre
         return value, jnp.outer(value, value), jnp.outer(value, self.terms.score(self.theta, row))
 
-    def knots(self, row: Any, position: int) -> Array:
+    def knots(self, row: Row, position: int) -> Array:
         return jnp.concatenate([super().knots(row, position), self.function.knots(row, position)])
 
 

@@ -45,6 +45,7 @@ def _record(name: str, design: Design, row: Row, seconds: float) -> dict[str, An
         "reps": row.reps,
         "tolerance": design.tolerance._asdict(),
         "passed": row.passed,
+        "convention": row.cov in design.conventions,
         "worst": row.worst,
         "parameters": {parameter: _numbers(verdict) for parameter, verdict in row.verdicts.items()},
         "design_cpu_seconds": seconds,
@@ -72,7 +73,7 @@ def main(arguments: Sequence[str]) -> None:
             records.append(_record(name, design, row, seconds))
         if options.json:
             options.json.write_text(json.dumps({"rows": records}, indent=1))
-    failed = [f"{record['design']} ({record['cov']})" for record in records if not record["passed"]]
+    failed = [record for record in records if not record["passed"]]
     print(f"\n{len(records) - len(failed)} of {len(records)} rows pass.")
-    if failed:
-        sys.exit(f"Not calibrated: {'; '.join(failed)}")
+    if faults := [f"{record['design']} ({record['cov']})" for record in failed if not record["convention"]]:
+        sys.exit(f"Not calibrated: {'; '.join(faults)}")

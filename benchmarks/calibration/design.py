@@ -32,6 +32,7 @@ class Design:
         tolerance: the allowance for the finite sample size.
         claims: by parameter, how often it should have an error, where that is not always.
         effort: the part of `--reps` that is run, for a design that is slow.
+        conventions: the labels of covariances that are defined by another package's numbers, right or not.
     """
 
     title: str
@@ -42,6 +43,7 @@ class Design:
     tolerance: Tolerance = TIGHT
     claims: Mapping[str, Range] = field(default_factory=dict)
     effort: float = 1.0
+    conventions: Sequence[str] = ()
 
 
 class Row(NamedTuple):

@@ -91,6 +91,7 @@ DESIGNS = {
         BETA[:2],
         {"sandwich": None, "Ker": ap.models.Ker(), "Nid": ap.models.Nid()},
         LOOSE,
+        conventions=["Ker"],
     ),
     "quantile-sqrt": _quantile("Quantile 0.75 by `sqrt(e**2)`", 0.75, lambda e: jnp.sqrt(e**2) + 0.5 * e),
     "quantile-cond": _quantile(

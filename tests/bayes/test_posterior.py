@@ -165,6 +165,20 @@ def test_draws_in_the_forms_that_samplers_give():
         bayes.posterior(COIN, tosses(30, 100), 0.5, draws=special.logit(chains))
 
 
+@pytest.mark.parametrize("fault", ["another posterior", "too narrow", "a chain apart", "far away"])
+def test_draws_that_have_not_converged_are_not_ok(fault):
+    rng = np.random.default_rng(0)
+    draws = {
+        "another posterior": rng.beta(35, 67, 4000),
+        "too narrow": rng.beta(124, 284, 4000),
+        "a chain apart": np.sort(rng.beta(31, 71, 4000)),
+        "far away": rng.beta(9e6, 1e6, 4000),
+    }
+    with pytest.warns(ap.FitWarning, match="not converged"):
+        found = bayes.posterior(COIN, tosses(30, 100), 0.5, draws=draws[fault])
+    assert not found.ok and np.isnan(found.params)
+
+
 def test_credible_intervals_cover_if_the_model_is_right_or_with_the_sandwich():
     model = ap.Model(lambda rate, y: jnp.log(rate) - rate * y, constraints=ap.positive)
 

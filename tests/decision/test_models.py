@@ -24,6 +24,16 @@ def shrunk(y):
     return (y.sum() + 2.5) / 30
 
 
+def test_a_simulated_risk_that_is_infinite_is_not_given_as_a_number():
+    model = ap.Model(lambda mu, y: jstats.cauchy.logpdf(y, mu), sample=lambda key, mu: mu + jax.random.cauchy(key))
+    with pytest.warns(ap.FitWarning, match="may be infinite"):
+        found = decision.risk(model, jnp.mean, [0.0], lambda mu, a: jnp.abs(a - mu), n=3)
+    assert np.isnan(found.risk).all()
+    # The mean is Cauchy too, and E|X|^p = 1/cos(πp/2) for p < 1.
+    finite = decision.risk(model, jnp.mean, [0.0], lambda mu, a: jnp.abs(a - mu) ** 0.4, n=3)
+    assert abs(finite.risk[0] - 1 / np.cos(0.2 * np.pi)) < 4 * finite.error[0]
+
+
 def test_exact_risks_and_dominance():
     found = decision.dominance(COIN, jnp.mean, shrunk, GRID, n=25)
     assert (found.verdict, found.first.method) == ("neither", "exact")

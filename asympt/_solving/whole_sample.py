@@ -1,10 +1,10 @@
-"""Whole-sample likelihoods whose rows are independent cases, each with a weight that the terms can see."""
+"""Objectives whose terms come from the whole sample at once, as a time series's and a partial likelihood's do."""
 
 import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +12,71 @@ import numpy as np
 from jax import Array
 
 from .._compiling.staging import is_traced
+from .._derivatives.tracing import Inputs
+from .._inputs.aliases import DataLike, Params
 from .._inputs.data import Column, Table
 from .._inputs.layout import Layout
 from .objective import Objective
 from .prepare import prepare
 from .problems import Problem
 
+T = TypeVar("T")
+
 # The weight that the terms see for an absent row, as a share of the largest.
 ABSENT = 1e-40
 
 
-class CaseWeighted(Objective):
-    """Σ wᵢ·termᵢ(θ, data, w). The program's last input, if it has one more than `columns`, is the weights."""
+class WholeSample(Objective):
+    """The function is called once, on all the columns, and gives a vector of terms. `weights` belong to those."""
 
-    case_weighted: ClassVar[bool] = True
+    @property
+    def length(self) -> int:
+        return self.program.trace.shape[0]
 
-    def whole_inputs(self) -> Any:
+    @property
+    def call_weights(self) -> None:
+        return None
+
+    def inputs_at(self, call: int | Array) -> Inputs:
+        return self.captured, self.columns
+
+    def map_calls(self, fn: Callable[[Inputs], T]) -> T:
+        found: T = jax.tree.map(lambda result: result[None], fn(self.inputs_at(0)))
+        return found
+
+    def by_term(self, results: Array) -> Array:
+        return results[0]
+
+    def calls(self, chosen: slice | Array) -> Objective:
+        return self
+
+    def with_input(self, values: Array) -> Objective:
+        return dataclasses.replace(self, captured=(*self.captured, values[0]))
+
+    def scan(self, fn: Callable[..., tuple[Any, Any]], width: int, *arrays: Array) -> tuple[Any, Any]:
+        return fn(self, *arrays)
+
+    def _outputs_as_written(self, theta: Array) -> Array:
+        return self.program.output(theta, self.inputs_at(0))[:, None]
+
+    def _scores_as_written(self, theta: Array) -> Array:
+        return jax.jacfwd(lambda at: jax.vmap(self.program.goal.term)(self._outputs_as_written(at)))(theta)
+
+
+class CaseWeighted(WholeSample):
+    """Σ wᵢ·termᵢ(θ, data, w), for rows that are independent cases, each with a weight that the terms can see."""
+
+    @property
+    def sees_weights(self) -> bool:
+        return len(self.program.trace.reads) > len(self.columns)
+
+    def inputs_at(self, call: int | Array) -> Inputs:
+        if not self.sees_weights:
+            return super().inputs_at(call)
         weights = jnp.ones(self.length) if self.weights is None else self.weights
         # An absent row's own term is dropped, but if it were log 0 its derivative would still spoil the sum.
         weights = weights + jnp.where(weights == 0, ABSENT * jax.lax.stop_gradient(jnp.max(weights)), 0.0)
-        return self.captured, (*self.columns, weights)[: len(self.program.trace.reads)]
+        return self.captured, (*self.columns, weights)
 
     def scores(self, theta: Array) -> Array:
         """The derivative of the total score in each row's weight."""
@@ -43,7 +88,7 @@ class CaseWeighted(Objective):
         return jax.jacfwd(jax.grad(total), 1)(weights, theta)
 
 
-def _unpacked(terms: Callable[..., Any], theta: Any, pair: tuple[Any, Array]) -> Any:
+def _unpacked(terms: Callable[..., Any], theta: Params, pair: tuple[DataLike, Array]) -> Any:
     return terms(theta, pair[0], weights=pair[1])
 
 
