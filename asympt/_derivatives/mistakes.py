@@ -78,6 +78,15 @@ def explained(error: Exception, what: str, layout: Layout, table: Table | None, 
     )
 
 
+def as_real(result: jax.Array, subject: str = "it") -> jax.Array:
+    """A function's result in float64, to which JAX would convert a complex one by dropping its imaginary part."""
+    if result.dtype.kind == "c":
+        raise TypeError(
+            f"{subject} returns complex numbers. Return the real and imaginary parts side by side, or take jnp.real"
+        )
+    return result.astype(float)
+
+
 def refuse_index_past_end(jaxpr: Any, layout: Layout, what: str) -> None:
     """JAX reads θ[3] of three numbers as θ[2]. It leaves an index that is out of range as a dynamic slice."""
     # A negative index is wrapped round by a selection, whose first case is the index as written.

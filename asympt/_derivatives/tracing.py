@@ -18,7 +18,8 @@ from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout
 from .._jaxprs.digest import array_digest, digest, lasting_digest
 from .._jaxprs.snapshot import own_copy, snapshot
-from .mistakes import explained, refuse_comparison_with_text, refuse_index_past_end
+from .column_types import trace_in_floats
+from .mistakes import as_real, explained, refuse_comparison_with_text, refuse_index_past_end
 from .replacements import eval_with_replacements
 
 # An array of this many floats is passed to compiled code, so that new values compile nothing. Smaller ones are part of
@@ -94,10 +95,10 @@ def _trace_with(
     def flat(theta: jax.Array, *columns: jax.Array) -> jax.Array:
         result = fn(layout.unravel(theta), table.treedef.unflatten(columns))
         if isinstance(result, tuple | list | dict):
-            return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(result)]).astype(float)
+            return as_real(jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(result)]))
         if result is None:
             raise TypeError("it returns None")
-        return jnp.asarray(result).astype(float)
+        return as_real(jnp.asarray(result))
 
     errors: list[Exception] = []
 
@@ -113,27 +114,6 @@ def _trace_with(
     closed = jax.make_jaxpr(quietly)(*map(jax.ShapeDtypeStruct, shapes, [np.float64, *dtypes]))
     if errors:
         raise errors.pop()
-    return closed
-
-
-def _trace_in_floats(fn: Callable[..., Any], layout: Layout, table: Table, whole: bool) -> ClosedJaxpr:
-    """Every column is float64, except those that the function can only use as an index or a mask."""
-    dtypes: list[Any] = [np.dtype(np.float64)] * len(table.columns)
-    try:
-        return _trace_with(fn, layout, table, dtypes, whole)
-    except (TypeError, IndexError, ValueError):
-        dtypes = [column.exact_dtype for column in table.columns]
-        if all(dtype == np.float64 for dtype in dtypes):
-            raise
-    closed = _trace_with(fn, layout, table, dtypes, whole)
-    used = {id(var) for eqn in closed.jaxpr.eqns for var in eqn.invars}
-    for i, var in enumerate(closed.jaxpr.invars[1:]):
-        if dtypes[i] != np.float64 and id(var) in used:
-            trial = [*dtypes[:i], np.dtype(np.float64), *dtypes[i + 1 :]]
-            try:
-                closed, dtypes = _trace_with(fn, layout, table, trial, whole), trial
-            except (TypeError, IndexError, ValueError):
-                continue
     return closed
 
 
@@ -166,7 +146,7 @@ def trace(
     """
     table = as_table(np.zeros(1)) if data is None else data
     try:
-        closed = _trace_in_floats(fn, layout, table, whole)
+        closed = trace_in_floats(lambda dtypes: _trace_with(fn, layout, table, dtypes, whole), table.columns)
     except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise explained(error, what, layout, data, whole) from error
     captured = [_is_captured(value) for value in closed.consts]

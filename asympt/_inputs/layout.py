@@ -120,12 +120,16 @@ def _layout(treedef: Any, shapes: tuple[Any, ...], others: tuple[Any, ...], root
     return Layout(treedef, tuple(path_keys(path) for path, _ in paths), shapes, others, root)
 
 
+def _is_complex(leaf: Any) -> bool:
+    return isinstance(leaf, complex) or getattr(getattr(leaf, "dtype", None), "kind", "") == "c"
+
+
 def ravel(tree: Any, what: str = "init", root: str = "theta") -> tuple[Any, Layout]:
     """`tree` as one float64 vector, with the layout that restores it. Concrete values stay on the host."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_number_list)
     xp: ModuleType = jnp if is_traced(leaves) else np
     try:
-        if any(isinstance(leaf, str | complex) for leaf in leaves):
+        if any(isinstance(leaf, str) or _is_complex(leaf) for leaf in leaves):
             raise TypeError
         arrays = [xp.asarray(leaf, dtype=float) if _is_numeric(leaf) else None for leaf in leaves]
     except (TypeError, ValueError):

@@ -17,7 +17,7 @@ from .._compiling.closure import Closure, close
 from .._compiling.precision import require_float64
 from .._compiling.record import Record
 from .._compiling.staging import is_traced, staged
-from .._derivatives.mistakes import must_trace
+from .._derivatives.mistakes import as_real, must_trace
 from .._derivatives.sums import weigh
 from .._inputs.aliases import DataLike, Row
 from .._inputs.data import as_table
@@ -60,7 +60,7 @@ class Request(Record):
     nested: bool = eqx.field(static=True, default=False)
 
     def __call__(self, row: Row) -> Any:
-        return self.g(row) if self.nested else ravel_pytree(self.g(row))[0].astype(float)
+        return self.g(row) if self.nested else as_real(ravel_pytree(self.g(row))[0], "The integrand")
 
 
 class Expectation(NamedTuple):

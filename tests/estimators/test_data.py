@@ -142,3 +142,32 @@ def test_a_fit_does_not_see_later_changes_to_the_data():
     assert_allclose(
         result.with_cov(ap.Cluster([0, 0, 1, 1, 2, 2])).se, fit(FRAME, cov=ap.Cluster([0, 0, 1, 1, 2, 2])).se
     )
+
+
+FLAGS = {"a": np.array([0, 1, 0, 1, 1, 0]), "b": np.array([0, 0, 1, 1, 1, 1])}
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8])
+def test_flags_count_as_0_and_1_however_they_are_stored(dtype):
+    a, b = FLAGS.values()
+    data = {"a": a.astype(dtype), "b": b.astype(dtype), "y": Y}
+    for term, column in [
+        (lambda row: row["a"] + row["b"] + 3.0 * (row["a"] & row["b"]), a + b + 3 * a * b),
+        (lambda row: jnp.array([1.0, 2.0])[row["a"]] * (row["a"] - row["b"]), (1 + a) * (a - b)),
+    ]:
+        slope = ap.fit(ap.LeastSquares(lambda t, row, term=term: row["y"] - t * term(row)), data, 0.0).params
+        assert_allclose(slope, column @ Y / (column @ column))
+
+
+def test_a_tilde_is_a_negation_or_is_refused():
+    untreated = ap.LeastSquares(lambda t, row: row["y"] - jnp.where(~row["a"], t, 0.0))
+    assert_allclose(ap.fit(untreated, {"a": FLAGS["a"] == 1, "y": Y}, 0.0).params, np.mean(Y, where=FLAGS["a"] == 0))
+    with pytest.raises(TypeError, match=r"applies ~ to whole numbers.*\['a'\]"):
+        ap.fit(untreated, FLAGS | {"y": Y}, 0.0)
+
+
+def test_a_complex_result_is_refused():
+    with pytest.raises(TypeError, match="returns complex numbers"):
+        ap.fit(ap.LeastSquares(lambda t, y: y * 1j - t * (1 + 1j)), Y, 0.0)
+    with pytest.raises(TypeError, match="integrand returns complex numbers"):
+        ap.theory.empirical(Y).expect(lambda y: jnp.exp(1j * y))
