@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
@@ -153,13 +154,27 @@ def _column_names(table: Table) -> list[str]:
     return [column.name for column in table.columns]
 
 
+def _require_like_first(table: Table, inputs: FitInputs) -> None:
+    first = inputs.table
+    if _column_names(table) != _column_names(first):
+        raise ValueError("Its columns are not those of the first batch.")
+    for position, _ in inputs.task.objective.program.trace.reads:
+        own, wanted = table.columns[position].meaning, first.columns[position].meaning
+        if own != wanted:
+            found, expected = next(pair for pair in zip_longest(own, wanted) if pair[0] != pair[1])
+            raise ValueError(
+                f"Its column {first.columns[position].name!r} has `{found}` where the first batch has `{expected}`. "
+                "Gather the same columns in the same order. In a formula, state what it would learn from each batch, "
+                "as in C(name, levels=[...]) and I(age - 40)."
+            )
+
+
 def _objectives(inputs: FitInputs, batches: Batches, checked_at: Any = None) -> Iterator[tuple[Objective, int]]:
     """Each batch's objective, and its number of rows before padding. `checked_at` is a θ at which to refuse faults."""
     program, found = inputs.task.objective.program, False
     for number, table in _tables(batches):
         try:
-            if _column_names(table) != _column_names(inputs.table):
-                raise ValueError("Its columns are not those of the first batch.")
+            _require_like_first(table, inputs)
             inputs.problem.check_data(table)
             objective = make_objective(inputs.problem, program.layout, table, inputs.weights)
             if checked_at is not None:

@@ -131,7 +131,8 @@ def _refuse_two_spellings(cells: np.ndarray, name: str) -> None:
     show = ascii if normalize("NFC", str(label)) == normalize("NFC", str(usual)) else repr
     raise ValueError(
         f"{name} has {show(label)} in {rows_with(cells, [label])}, and {show(usual)} in {rows_with(cells, [usual])}. "
-        f"They differ only in case, spaces or encoding, so they may be one label. Spell them alike. {AS_DECLARED}"
+        f"They differ only in case, spaces, encoding or idle zeros, so they may be one label. Spell them alike. "
+        f"{AS_DECLARED}"
     )
 
 
@@ -146,6 +147,27 @@ class Column:
     labelled: bool = field(default=True, kw_only=True)
     # Whether its labels are known to be meant as they are, though its type does not say so.
     has_levels: bool = field(default=False, kw_only=True)
+    # What a formula has learnt from these rows to make it: the levels of a factor, or the mean that it takes off.
+    coding: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def meaning(self) -> tuple[str, ...]:
+        """What must be the same in another data set, for this column to stand for the same there."""
+        return (*(part.name for part in self.parts or [self]), *self.coding)
+
+    @property
+    def indexes(self) -> list[tuple[str, Any]]:
+        """The names and pandas indexes of its parts that have one."""
+        return [(c.name, c.source.index) for c in self.parts or [self] if c.labelled and hasattr(c.source, "iloc")]
+
+    def require_paired_with(self, index: Any, name: str) -> None:
+        """Raises unless a pandas series with this index can be paired with the rows by position."""
+        for own_name, own in self.indexes:
+            if not own.equals(index):
+                raise ValueError(
+                    f"{name!r} and {own_name!r} have different pandas indexes, so it is unclear which rows belong "
+                    "together. Align them, or pass .to_numpy() to pair them by position."
+                )
 
     @property
     def is_categorical(self) -> bool:
@@ -334,7 +356,7 @@ class Table:
             column = _one_for_each_group(column, name)
         if column.shape != (self.n,):
             raise ValueError(f"The {name} have shape {column.shape}, but the data have {self.n} rows.")
-        _require_same_index([*self.columns, column])
+        require_same_index([*self.columns, column])
         return column
 
     def given_to(self, fn: Callable[[Any], Any]) -> Any:
@@ -369,14 +391,12 @@ def _one_for_each_group(column: Column, name: str) -> Column:
     return Column(column.name, cells[:, 0], column.shape[:1], has_levels=True)
 
 
-def _require_same_index(columns: Sequence[Column]) -> None:
-    indexed = [c for column in columns for c in column.parts or [column] if c.labelled and hasattr(c.source, "iloc")]
-    for column in indexed[1:]:
-        if not column.source.index.equals(indexed[0].source.index):
-            raise ValueError(
-                f"{indexed[0].name!r} and {column.name!r} have different pandas indexes, so it is unclear which "
-                "rows belong together. Align them, or pass .to_numpy() to pair them by position."
-            )
+def require_same_index(columns: Sequence[Column]) -> Any:
+    """The pandas index that the columns share, or None if none has one."""
+    name, index = next((pair for column in columns for pair in column.indexes), ("", None))
+    for column in () if index is None else columns:
+        column.require_paired_with(index, name)
+    return index
 
 
 def as_table(data: DataLike) -> Table:
@@ -417,5 +437,5 @@ def as_table(data: DataLike) -> Table:
                 f"Columns differ in length: {columns[0].name!r} has {columns[0].shape[0]} rows and "
                 f"{column.name!r} has {column.shape[0]}."
             )
-    _require_same_index(columns)
+    require_same_index(columns)
     return Table(treedef, columns)

@@ -23,6 +23,23 @@ class _GroupedColumn(Column):
     flat: Any = None
     index: Any = None
     valid: Any = True
+    # The id of each group.
+    groups: Any = None
+
+    @property
+    def indexes(self) -> list[tuple[str, Any]]:
+        return []
+
+    def require_paired_with(self, index: Any, name: str) -> None:
+        """A series must be indexed by the groups' ids in their order, or only by its own positions."""
+        if self.groups is None or is_traced(self.groups):
+            return
+        given, ids = index.tolist(), list(self.groups)
+        if given != ids and (given != list(range(len(given))) or set(given) == set(ids)):
+            raise ValueError(
+                f"The pandas index of {name!r} is not the groups' `labels` in their order, so it is unclear which "
+                "value belongs to which group. Use .loc[grouped.labels], or .to_numpy() to pair them by position."
+            )
 
     def _gather(self, cells: Any) -> Any:
         if not is_traced(self.index):
@@ -114,7 +131,9 @@ class Grouped(Data):
         index = order[first[:, None] + mask * steps]
         self.labels = ids[index[:, 0]]
         self.columns = {
-            key: _GroupedColumn(c.name, None, (*shape, *c.shape[1:]), c.parts, c, index, valid)
+            key: _GroupedColumn(
+                c.name, None, (*shape, *c.shape[1:]), c.parts, c, index, valid, self.labels, coding=c.coding
+            )
             for key, c in table.tree.items()
         }
         kind = Column if shape[0] * shape[1] == table.n else MaskOfPadding

@@ -11,6 +11,8 @@ _SPACES = re.compile(r"(?<![\d\s])\s+|\s+(?![\d\s])")
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
 # Digits with any separators, and the signs, brackets, quotes and currencies that spreadsheets put around them.
 _NUMBER = re.compile(r"""[-+\u2212\u2013(='"$€£¥]*[.,]?\d[\d.,'\u2019_ ]*(e[-+]?\d+)?[-)"%$€£¥]*""")
+# A whole number, with the zeros that come and go as it passes through a float or a spreadsheet.
+_WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:\.0*)?")
 _MISSING_CODE = re.compile(r"\W*|\.[a-z]|#.*|n[./]?[ad]\.?|<na>|nan|null|none|missing|unknown|\\n|[-+]?inf")
 
 # Text is taken for numbers if this share of its cells are numbers, not counting codes for a missing value,
@@ -42,10 +44,16 @@ def label_counts(cells: np.ndarray) -> dict[Hashable, int]:
 
 
 def respelt(counts: Mapping[Hashable, int]) -> tuple[Hashable, Hashable] | None:
-    """A label and a commoner one that differ only in case, spaces or Unicode form. A blank one is paired with None."""
+    """A label and a commoner one that differ only in case, spaces, Unicode form or idle zeros.
+
+    A blank one is paired with None.
+    """
     seen: dict[str, Hashable] = {"": None}
     for label in counts:
-        if (first := seen.setdefault(_plain(label), label)) is not label:
+        plain = _plain(label)
+        if number := _WHOLE_NUMBER.fullmatch(plain):
+            plain = number[1] + number[2]
+        if (first := seen.setdefault(plain, label)) is not label:
             return label, first
     return None
 

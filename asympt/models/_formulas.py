@@ -3,17 +3,19 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from .._fitting.fit import fit
 from .._fitting.result import Fit
 from .._inputs.aliases import DataLike
-from .._inputs.data import AS_DECLARED, Column, Data, Table, as_table, list_rows, rows_with
+from .._inputs.data import AS_DECLARED, Column, Data, Table, as_table, list_rows, require_same_index, rows_with
 from .._inputs.layout import not_found
 from .._inputs.text import label_counts, spoilt_numbers
+from ._flags import types_for_flags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +55,7 @@ def _refuse_numbers_as_text(cells: np.ndarray, name: str) -> None:
     )
 
 
-def _pandas_frame(table: Table, names: list[str], formula: str) -> "pd.DataFrame":
+def _pandas_frame(table: Table, names: list[str], formula: str, index: Any) -> "pd.DataFrame":
     """The named columns, checked for missing values and ambiguous text. Categories keep their declared order."""
     import narwhals as nw
     import pandas as pd
@@ -77,7 +79,37 @@ def _pandas_frame(table: Table, names: list[str], formula: str) -> "pd.DataFrame
         # Widened, so that powers and products of narrow numbers neither overflow nor lose digits.
         return numbers.astype({"f": np.float64, "b": np.bool_}.get(numbers.dtype.kind, np.int64))
 
-    return pd.DataFrame({name: convert(table.column(name), name) for name in names}, index=range(table.n))
+    return pd.DataFrame(
+        {name: convert(table.column(name), name) for name in names}, index=range(table.n) if index is None else index
+    )
+
+
+def _shared_index(table: Table, context: Mapping[str, Any], formula: str) -> Any:
+    """The pandas index of the table, which any series or frame in `context` with a value for each row must share."""
+    beside = [
+        Column(name, value, (table.n,))
+        for name, value in context.items()
+        if hasattr(value, "iloc") and len(value) == table.n and name not in table.tree and _mentions(formula, name)
+    ]
+    return require_same_index([*table.columns, *beside])
+
+
+def _python_code(parsed: Any) -> Iterator[str]:
+    sides = [side for part in (parsed.lhs, parsed.rhs) for side in (part if isinstance(part, tuple) else [part])]
+    factors = (factor for side in sides for term in side for factor in term.factors)
+    return (factor.expr for factor in factors if factor.eval_method.value == "python")
+
+
+def _with_flags_typed(source: "pd.DataFrame", parsed: Any) -> "pd.DataFrame":
+    flags = [name for name, cells in source.items() if cells.dtype.kind in "bif" and cells.isin([0, 1]).all()]
+    return source.astype(types_for_flags(_python_code(parsed), flags)) if flags else source
+
+
+def _coding(matrix: Any) -> tuple[str, ...]:
+    spec = matrix.model_spec
+    levels = {name: state["categories"] for name, (_, state) in spec.encoder_state.items() if "categories" in state}
+    learnt = [*sorted(levels.items()), *sorted(spec.transform_state.items())]
+    return tuple(f"{name}: {jax.tree.map(lambda v: np.asarray(v).tolist(), state)}" for name, state in learnt)
 
 
 def _gathered(key: str, matrix: Any, intercept: bool) -> Column:
@@ -85,13 +117,15 @@ def _gathered(key: str, matrix: Any, intercept: bool) -> Column:
     columns = {name: np.asarray(matrix[name], float) for name in names}
     if not columns:
         raise ValueError("The formula's right side has no columns.")
-    return Data(columns, **{key: names}).columns[key]
+    gathered: Column = Data(columns, **{key: names}).columns[key]
+    return dataclasses.replace(gathered, coding=_coding(matrix))
 
 
 def _evaluated(formula: str, table: Table, intercept: bool, context: Mapping[str, Any] | None) -> dict[str, Column]:
     """The columns `y`, `x` and perhaps `z` that the formula describes."""
     try:
         import formulaic
+        import pandas as pd
     except ImportError as error:
         raise ImportError("Formulas need formulaic. Install it with: pip install 'asympt[formula]'") from error
 
@@ -106,7 +140,8 @@ def _evaluated(formula: str, table: Table, intercept: bool, context: Mapping[str
         if unknown := required - {*table.tree, *context}:
             raise ValueError(f"In the formula: {not_found(min(unknown), table.tree, 'column')}")
         names = [name for name in table.tree if name in required or _mentions(formula, name)]
-        source = _pandas_frame(table, names, formula)
+        index = _shared_index(table, context, formula)
+        source = _with_flags_typed(_pandas_frame(table, names, formula, index), parsed)
         # A category outside the stated levels would be coded as the reference.
         with warnings.catch_warnings(action="error", category=formulaic.errors.DataMismatchWarning):
             matrices = parsed.get_model_matrix(source, context=context, na_action="raise")
@@ -124,7 +159,10 @@ def _evaluated(formula: str, table: Table, intercept: bool, context: Mapping[str
             "comparison such as I(answer == 'yes')."
         )
     made = {key: _gathered(key, side, intercept) for key, side in zip("xz", sides, strict=False)}
-    response = Column(matrices.lhs.model_spec.column_names[0], np.asarray(matrices.lhs, float)[:, 0], (table.n,))
+    # The response keeps the index, against which weights and cluster ids are checked.
+    y = np.asarray(matrices.lhs, float)[:, 0]
+    y = y if index is None else pd.Series(y, index)
+    response = Column(matrices.lhs.model_spec.column_names[0], y, (table.n,), coding=_coding(matrices.lhs))
     return {"y": response, **made}
 
 

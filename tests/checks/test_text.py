@@ -52,7 +52,15 @@ def test_ordinary_labels_pass(labels):
     assert columns("y ~ x", labels * 4) == 3
 
 
-@pytest.mark.parametrize(("odd", "match"), [(" ", "blank in row 11"), ("1", "'1' in row 11, and 1 in rows 0")])
+@pytest.mark.parametrize(
+    ("odd", "match"),
+    [
+        (" ", "blank in row 11"),
+        ("1", "'1' in row 11, and 1 in rows 0"),
+        ("1.0", "'1.0' in row 11"),
+        ("02", "'02' in row 11"),
+    ],
+)
 def test_doubtful_cluster_ids(odd, match):
     ids = np.array([1, 2] * 5 + [1, odd], object)
     with pytest.raises(ValueError, match=match):

@@ -171,3 +171,55 @@ def test_a_complex_result_is_refused():
         ap.fit(ap.LeastSquares(lambda t, y: y * 1j - t * (1 + 1j)), Y, 0.0)
     with pytest.raises(TypeError, match="integrand returns complex numbers"):
         ap.theory.empirical(Y).expect(lambda y: jnp.exp(1j * y))
+    with pytest.raises(TypeError, match="must hold real numbers"):
+        ap.Estimate(1.0, se=0.1).transform(lambda t: jnp.exp(1j * t))
+
+
+@pytest.mark.parametrize("dtype", [bool, int, float])
+def test_flags_in_a_formula(dtype):
+    a, b = FLAGS.values()
+    frame = pd.DataFrame({"a": a, "b b": b, "c": b}).astype(dtype).assign(y=Y)
+    made = ap.models.design("y ~ 0 + I(a + `b b`) + I(~c)", frame).columns["x"].cells()
+    assert_allclose(made, np.column_stack([a + b, 1 - b]))
+    with pytest.raises(ValueError, match="both adds 'a' up and negates it"):
+        ap.models.design("y ~ I(a + c) + I(~a)", frame)
+
+
+def test_series_beside_a_formula_are_paired_by_their_index():
+    ordered = FRAME.sort_values("y")
+    for frame in (ordered, ordered.set_index("treated", drop=False)):
+        made = ap.models.design("y ~ I(age * z) + C(treated)", frame, context={"z": frame["age"]}).columns["x"].cells()
+        assert_allclose(made[:, 1:], np.column_stack([ordered["age"] ** 2, ordered["treated"]]))
+    with pytest.raises(ValueError, match="'z' have different pandas indexes"):
+        ap.models.design("y ~ z", ordered, context={"z": FRAME["age"]})
+    with pytest.raises(ValueError, match="different pandas indexes"):
+        ap.models.fit_formula(ap.models.linear(), "y ~ 1", ordered[["y"]], weights=ap.Sampling(FRAME["age"]))
+
+
+def test_a_series_for_groups_must_follow_their_labels():
+    panel = ap.Grouped(ap.Data(FRAME.assign(id=list("bbaacc")), x=["age"]), by="id")
+    first, w = ap.LeastSquares(lambda t, row: row["y"][0] - t), pd.Series({"a": 1.0, "b": 2.0, "c": 5.0})
+    for paired in (w.loc[panel.labels], pd.Series([2.0, 1.0, 5.0])):
+        mean = ap.fit(first, panel, 0.0, weights=ap.Sampling(paired)).params
+        assert_allclose(mean, np.average(Y[::2], weights=[2, 1, 5]))
+    with pytest.raises(ValueError, match="not the groups' `labels` in their order"):
+        ap.fit(first, panel, 0.0, weights=ap.Sampling(w))
+
+
+def test_batches_must_mean_the_same_by_their_columns():
+    line = ap.LeastSquares(lambda beta, row: row["y"] - row["x"] @ beta)
+    frame = FRAME.assign(s=list("aacbbc"))
+
+    def designs(formula):
+        return [ap.models.design(formula, part) for part in (frame[:3], frame[3:])]
+
+    for batches, named in [
+        ([ap.Data(frame, x=[1, "age"]), ap.Data(frame, x=["age", 1])], "`age` where the first batch has `const`"),
+        (designs("y ~ s"), r"\['b', 'c'\]` where the first batch has .*\['a', 'c'\]"),
+        (designs("y ~ center(age)"), r"center\(age\): .*50\.0"),
+        (designs("center(y) ~ age"), r"center\(y\)"),
+    ]:
+        with pytest.raises(ValueError, match=f"In batch 1: .*{named}"):
+            ap.fit_batches(line, batches, np.zeros(2))
+    stated = ap.fit_batches(line, designs("y ~ 0 + C(s, levels=['a', 'b', 'c'])"), np.zeros(3))
+    assert_allclose(stated.params, frame.groupby("s")["y"].mean())
