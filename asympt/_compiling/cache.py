@@ -84,8 +84,8 @@ def cached(fn: Callable[P, T]) -> Callable[P, T]:
 def clear_caches() -> None:
     """Frees all the traces and compiled code that asympt and JAX have kept.
 
-    Results never depend on asympt's cache, so this is only needed to give memory back, or to make JAX trace again a
-    function of yours that is itself under `jax.jit`. Fits and studies that exist stay usable.
+    Results never depend on asympt's cache, so this is only needed to give memory back. Fits and studies that exist
+    stay usable.
 
     Examples:
         >>> import asympt as ap

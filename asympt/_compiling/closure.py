@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._jaxprs.digest import digest
+from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.snapshot import own_copy, snapshot
 from .cache import CACHE
 from .record import Record
@@ -64,8 +65,9 @@ def close(fn: Callable[..., Any], *args: Any) -> Closure:
         lambda x: jax.ShapeDtypeStruct(getattr(x, "shape", ()), getattr(x, "dtype", None) or float), args
     )
     # JAX would answer from its own cache, stale or not, for a function that it has seen.
-    closed, output = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*shapes)
-    return as_closure(closed, jax.tree.structure(output))
+    trace = lambda: jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*shapes)
+    with traced_afresh(trace, lambda found: found[0]) as (closed, output):
+        return as_closure(closed, jax.tree.structure(output))
 
 
 def trace_once(fn: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], Any]:

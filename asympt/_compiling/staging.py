@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from .._jaxprs.digest import STAGED
+from .._jaxprs.fresh import with_kept_traces
 from .._jaxprs.interpreter import without_dead_code
 from . import batching, tuning
 from .cache import CACHE, COMPILED
@@ -98,7 +99,8 @@ def _call_jitted(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         body.__name__ = STAGED
         return jax.jit(body)
 
-    return CACHE.fetch((STAGED, fn, structure), build)(arrays)
+    with with_kept_traces():
+        return CACHE.fetch((STAGED, fn, structure), build)(arrays)
 
 
 def _attempt(fn: Callable[..., T], stragglers: Any, args: Any, kwargs: Any) -> tuple[T, jax.Array]:

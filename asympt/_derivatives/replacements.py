@@ -4,6 +4,7 @@ Afterwards the function can be differentiated in either mode and to any order, w
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._functions.gamma_ratios import betaln
 from .._functions.incomplete import log_betainc, log_gammainc, log_gammaincc
@@ -152,6 +154,10 @@ class _Rewriter:
             results = bind(with_bodies(eqn, moving, any(moving), self.run), *args)
         elif not any(moving) or name == "stop_gradient":
             return [_Value(x, False) for x in bind(eqn, *args)]
+        elif origins.is_solver_loop(eqn):
+            outside, self._in_solver = self._in_solver, True
+            results = self.run(eqn.params["call_jaxpr"], moving, args)
+            self._in_solver = outside
         elif name == "custom_vjp_call":
             results = self._reverse_only(eqn, args, moving)
         elif (ours := _replacement(eqn, moving)) is not None:
@@ -161,11 +167,6 @@ class _Rewriter:
         return [_Value(x, any(moving) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)) for x in results]
 
     def _reverse_only(self, eqn: JaxprEqn, args: list[Any], moving: list[bool]) -> list[Any]:
-        if origins.is_solver_loop(eqn):
-            outside, self._in_solver = self._in_solver, True
-            results = self.run(eqn.params["call_jaxpr"], moving, args)
-            self._in_solver = outside
-            return results
         wrap = lambda way: with_forward_mode(functools.partial(bind, eqn), way, functools.partial(_rerun, way))
         if self._way is not None:
             return wrap(self._way)(*args)
@@ -194,6 +195,9 @@ def eval_with_replacements(jaxpr: Any, constants: Sequence[Any], theta: FlatPara
     else:
         return jax.core.eval_jaxpr(jaxpr, constants, theta, *columns)
     final = jax.make_jaxpr(changed)(*args)
+    # A call with a derivative rule would seem to read every column that it is given.
+    body, used = dce_jaxpr(final.jaxpr, [True] * len(final.out_avals), [True] + [False] * (len(args) - 1))
+    run = lambda *args: jax.core.eval_jaxpr(body, final.consts, *args)
     # Arrays from inside a call that was opened need a call to carry them.
-    run = jax.jit(lambda *args: jaxpr_as_fun(final)(*args)) if final.consts else jaxpr_as_fun(final)
-    return (with_reverse_mode(run) if rewriter.has_loop else run)(*args)
+    run = jax.jit(run) if final.consts else run
+    return (with_reverse_mode(run) if rewriter.has_loop else run)(*itertools.compress(args, used))

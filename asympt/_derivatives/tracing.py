@@ -17,6 +17,7 @@ from .._inputs.aliases import FlatParams
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout
 from .._jaxprs.digest import array_digest, digest, lasting_digest
+from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.snapshot import own_copy, snapshot
 from .column_types import trace_in_floats
 from .mistakes import as_real, explained, refuse_comparison_with_text, refuse_index_past_end
@@ -145,11 +146,15 @@ def trace(
     Functions that compute the same get the same `Trace`, so that all that is made from it can be keyed on it.
     """
     table = as_table(np.zeros(1)) if data is None else data
-    try:
-        closed = trace_in_floats(lambda dtypes: _trace_with(fn, layout, table, dtypes, whole), table.columns)
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise explained(error, what, layout, data, whole) from error
-    captured = [_is_captured(value) for value in closed.consts]
-    traced = CACHE.fetch((Trace, digest(closed, captured)), lambda: _checked_trace(closed, captured, layout, what))
+
+    def or_explained() -> ClosedJaxpr:
+        try:
+            return trace_in_floats(lambda dtypes: _trace_with(fn, layout, table, dtypes, whole), table.columns)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            raise explained(error, what, layout, data, whole) from error
+
+    with traced_afresh(or_explained, lambda closed: closed) as closed:
+        captured = [_is_captured(value) for value in closed.consts]
+        traced = CACHE.fetch((Trace, digest(closed, captured)), lambda: _checked_trace(closed, captured, layout, what))
     refuse_comparison_with_text(fn, layout, table, closed.in_avals, what)
     return traced, tuple(own_copy(value) for value in itertools.compress(closed.consts, captured))

@@ -102,6 +102,9 @@ class _Hasher:
         if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
             return str([self._callback(getattr(value, field.name)) for field in dataclasses.fields(value)])
         if isinstance(value, types.FunctionType) and self._describe is None:
+            if value.__module__ == "equinox._errors":
+                # It only raises, and its variables hold the traceback of each new trace.
+                return self._unknown(value.__code__)
             parts = value.__code__, value.__globals__, value.__defaults__, value.__kwdefaults__
             return str([self._unknown(part) for part in (*parts, *(value.__closure__ or ()))])
         return self._param(value)

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 # Frames of a traceback that lie between an operation and the library function that asked for it.
 _NEARBY = 16
+_PASSING_ON = ("/jax/_src/", "/equinox/_ad.py", "/equinox/_module/", "/contextlib.py")
 _STEP_CONTROL = ("initial_step_size", "mean_error_ratio", "optimal_step_size")
 
 
@@ -54,14 +55,24 @@ def is_special_function(eqn: JaxprEqn, name: str) -> bool:
 
 
 def is_solver_loop(eqn: JaxprEqn) -> bool:
-    """Whether a `custom_vjp` is that of `odeint` or of diffrax's default adjoint.
+    """Whether the equation is a call with a derivative rule of `odeint`'s, or of diffrax's default adjoint.
 
     Their rules exist because JAX cannot run a `while_loop` backwards. The loop itself can be differentiated forwards.
     """
+    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+        return False
     source = str(_mark(eqn)).replace("\\", "/")
     if source.startswith("_odeint at ") and "/jax/experimental/ode.py" in source:
         return True
-    return any("/equinox/" in file and name == "checkpointed_while_loop" for file, name in _callers(eqn, 2 * _NEARBY))
+    return equinox_caller(eqn) == "checkpointed_while_loop"
+
+
+def equinox_caller(eqn: JaxprEqn) -> str | None:
+    """The function of equinox that asked for the equation, unless equinox only wraps a function of someone else's."""
+    for file, name in _callers(eqn, 2 * _NEARBY):
+        if not any(part in file for part in _PASSING_ON):
+            return name if "/equinox/" in file else None
+    return None
 
 
 def chooses_step_size(eqn: JaxprEqn) -> bool:

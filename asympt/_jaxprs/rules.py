@@ -6,12 +6,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox
 import jax
 import jax.numpy as jnp
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from .interpreter import AnyJaxpr, bind, opened
+from .origins import equinox_caller
 
 # For each kind of call, the parameters that hold Python functions. The first says where the rule was written.
 RULE_PARAMS = {
@@ -32,6 +34,7 @@ _FIXED_SOURCES = (
     *(os.path.join(_JAX, *part) for part in (["nn"], ["numpy"], ["scipy"], ["lax", "other.py"])),
     os.path.join(os.path.dirname(jax.__file__), "experimental", "ode.py"),
 )
+EQUINOX = os.path.join(os.path.dirname(equinox.__file__), "")
 
 
 def rule_source(eqn: JaxprEqn) -> str:
@@ -41,10 +44,18 @@ def rule_source(eqn: JaxprEqn) -> str:
     return str(holder.debug_info.func_src_info)
 
 
+def is_wrapped_rule(eqn: JaxprEqn) -> bool:
+    """Whether the rule was given to equinox's `filter_custom_jvp` or `filter_custom_vjp`, which hide its source."""
+    return rule_source(eqn).startswith((f"fn_jvp_wrapper at {EQUINOX}", f"fn_bwd_wrapped at {EQUINOX}"))
+
+
 def has_fixed_rule(eqn: JaxprEqn) -> bool:
-    """Whether the rule is one of JAX's or this package's that nothing in a user's program can change."""
+    """Whether the rule is one of JAX's, equinox's or this package's that nothing in a user's program can change."""
     folders = _PACKAGE if eqn.primitive.name == "custom_vmap_call" else _FIXED_SOURCES
-    return rule_source(eqn).partition(" at ")[2].startswith(folders)
+    place = rule_source(eqn).partition(" at ")[2]
+    if place.startswith(EQUINOX):
+        return not is_wrapped_rule(eqn) or equinox_caller(eqn) is not None
+    return place.startswith(folders)
 
 
 def _argument_count(eqn: JaxprEqn) -> int:

@@ -28,6 +28,7 @@ from .._compiling.device import policy_for
 from .._compiling.rewriting import for_device
 from .._compiling.staging import reusing_traces
 from .._jaxprs.digest import digest, is_staged
+from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.interpreter import bind, equations, interpret
 from .._jaxprs.snapshot import snapshot
 
@@ -92,9 +93,12 @@ class _Version(NamedTuple):
 
 
 def _version(fn: Callable[..., Any], shared: Sequence[Any]) -> _Version:
-    with reusing_traces():
-        closed = jax.make_jaxpr(fn)(np.uint32(0), np.float64(0), *shared)
-    key = _Split, digest(closed, [True] * len(closed.consts), rules=False)
+    def trace() -> ClosedJaxpr:
+        with reusing_traces():
+            return jax.make_jaxpr(fn)(np.uint32(0), np.float64(0), *shared)
+
+    with traced_afresh(trace, lambda closed: closed) as closed:
+        key = _Split, digest(closed, [True] * len(closed.consts), rules=False)
     return _Version(closed, CACHE.fetch(key, lambda: _split(closed)))
 
 

@@ -18,6 +18,7 @@ from .._compiling.closure import Closure, as_closure
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import staged
 from .._inputs.data import Column, Data
+from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.interpreter import bind, equations, interpret
 from .._laws.draws import NOT_A_COUNT
 from .._solving.status import Status, first_status
@@ -141,9 +142,9 @@ class Generator:
             tracer = jax.make_jaxpr(lambda *args: PartlyTraced(_opened(generate(*args))), return_shape=True)
             return tracer(_key_type(), *values)
 
-        closed, kept = traced()
+        with traced_afresh(traced, lambda found: found[0]) as (closed, kept):
+            self.is_repeatable = _same_numbers(list(_constants(closed, kept)), list(_constants(*traced())))
         self.jaxpr, self.shapes = closed, kept.value
-        self.is_repeatable = _same_numbers(list(_constants(closed, kept)), list(_constants(*traced())))
         self._treedef: Any = jax.tree.structure(kept)
         self._closure = as_closure(closed, jax.tree.structure(closed.out_avals), rules=False)
         self._valid = all(bool(_is_finite(leaf)) for leaf in jax.tree.leaves(kept.value))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import asympt as ap
@@ -19,6 +20,7 @@ from asympt._compiling.staging import staged
 from asympt._fitting.first_order import as_optimiser
 from asympt._inputs.data import as_table
 from asympt._inputs.layout import ravel
+from asympt._jaxprs import fresh
 from asympt._jaxprs.digest import digest, is_staged
 from asympt._jaxprs.interpreter import equations
 from asympt._jaxprs.rules import RULE_PARAMS, has_fixed_rule
@@ -56,6 +58,63 @@ def test_a_setting_is_seen_and_an_earlier_fit_keeps_its_own(monkeypatch):
     assert pickle.loads(pickle.dumps(twin)).inputs.task.objective.program == first.inputs.task.objective.program
     with pytest.warns(UserWarning, match="has changed since"):
         assert pickle.loads(stored).params == first.params
+
+
+def add_shift(x, *_):
+    return x + SETTINGS.shift
+
+
+def step_with_shift(carry, x):
+    return carry, x + SETTINGS.shift
+
+
+def only_shift(*_):
+    return SETTINGS.shift
+
+
+KEPT_BY_JAX = {
+    "jit": jax.jit(add_shift),
+    "checkpoint": jax.checkpoint(add_shift),
+    "scan": lambda x: jax.lax.scan(step_with_shift, 0.0, x[None])[1][0],
+    "fori_loop": lambda x: x + jax.lax.fori_loop(0, 1, only_shift, 0.0),
+    "cond": lambda x: x + jax.lax.cond(x > 0, only_shift, only_shift),
+    "piecewise": lambda x: jnp.piecewise(x, [x > 0], [add_shift, add_shift]),
+    "odeint": lambda x: odeint(only_shift, x, np.array([0.0, 1.0]))[1],
+}
+
+
+@pytest.mark.parametrize("name", KEPT_BY_JAX)
+def test_a_setting_is_seen_in_a_function_whose_trace_jax_keeps(name, monkeypatch):
+    f = KEPT_BY_JAX[name]
+    problem = ap.Criterion(lambda t, y: f(y) * t)
+    before = program_of(problem)[0]
+    assert program_of(problem)[0] == before and close(f, 1.0).jaxpr is close(f, 1.0).jaxpr
+    monkeypatch.setattr(SETTINGS, "shift", 2.0)
+    assert_allclose([program_of(problem)[0].trace(np.ones(1), (), (1.0,)), close(f, 1.0)(1.0)], 3)
+
+
+def test_a_study_sees_such_settings_and_compiles_only_for_them(monkeypatch):
+    def study():
+        generate = lambda key: KEPT_BY_JAX["scan"](jax.random.uniform(key))
+        return ap.simulate(generate, {"shifted": KEPT_BY_JAX["jit"]}, reps=5).estimates["shifted"]
+
+    first = study()
+    monkeypatch.setattr(SETTINGS, "shift", 2.0)
+    assert_allclose(study(), first + 4)
+    forbid_compiling(monkeypatch)
+    assert_allclose(study(), first + 4)
+
+
+def test_only_foreign_bodies_are_traced_twice_and_what_that_leaves_is_dropped(monkeypatch):
+    calls, kept = [], fresh.partial_eval.trace_to_jaxpr
+    close(lambda x: calls.append(x) or jnp.where(x > 0, jax.nn.softplus(x), jax.scipy.stats.t.logpdf(x, 3.0)), 1.0)
+    assert len(calls) == 1
+    cleared = []
+    stand_in = argparse.Namespace(cache_clear=lambda: cleared.append(kept.cache_clear))
+    monkeypatch.setattr(fresh, "partial_eval", argparse.Namespace(trace_to_jaxpr=stand_in))
+    for _ in range(fresh._CONTEXTS_KEPT):
+        close(KEPT_BY_JAX["jit"], 1.0)
+    assert len(cleared) == 1
 
 
 def with_forward_rule(scale):

@@ -114,6 +114,15 @@ def test_the_loops_of_ode_solvers_are_recognised():
     assert any(map(origins.chooses_step_size, solved))
 
 
+def test_nested_loops_of_equinox_as_diffrax_saves_with():
+    def times(factor, x):
+        step = lambda state: (state[0] + 1, factor(state[1]))
+        return equinox.internal.while_loop(lambda s: s[0] < 2, step, (0, x), max_steps=2, kind="checkpointed")[1]
+
+    power = ap.Criterion(lambda t, y: times(lambda a: times(lambda b: b * t[0], a), y * t[1]))
+    assert_derivatives_of(derivatives(power), lambda t: t[0] ** 4 * t[1] * Y.sum())
+
+
 def test_complex_intermediates():
     found = derivatives(ap.Criterion(lambda t, y: jnp.log(jnp.abs(1 - t[0] * jnp.exp(-1j * t[1] * y)) ** 2)))
     assert_derivatives_of(found, lambda t: np.log(1 - 2 * t[0] * np.cos(t[1] * Y) + t[0] ** 2).sum())
