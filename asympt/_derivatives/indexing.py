@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,6 +17,7 @@ from .._compiling import batching
 from .._compiling.staging import is_eager, staged
 from .._jaxprs import indices
 from .._jaxprs.calls import plain_call, scan_operands, scan_results
+from .._jaxprs.digest import is_staged
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret, opened
 from .._jaxprs.markers import is_held_constant
 
@@ -53,7 +55,10 @@ def _no_stray() -> Stray:
 
 
 def _looks_inside(eqn: JaxprEqn) -> bool:
-    return not is_held_constant(eqn) and any(map(has_indexing, jaxprs_in_params(eqn.params)))
+    # The package's own compiled parts, such as a fit inside an estimator, check the functions that they are given.
+    if is_held_constant(eqn) or is_staged(eqn):
+        return False
+    return any(map(has_indexing, jaxprs_in_params(eqn.params)))
 
 
 def has_indexing(jaxpr: AnyJaxpr) -> bool:
@@ -65,11 +70,15 @@ class _Value(NamedTuple):
 
     array: Any
     from_data: bool = False
-    # For an index that JAX has wrapped round: the index as it was written.
+    # For an index that JAX has wrapped round, or that has lost its sign in a cast: the index as it was written.
     written: Any = None
     # For the result of `i < 0`: i.
     tested: Any = None
     is_sum: bool = False
+
+
+def _as_written(index: _Value) -> Array:
+    return jnp.asarray(index.array if index.written is None else index.written).astype(int)
 
 
 def _wraps_data(eqn: JaxprEqn, args: Sequence[_Value]) -> bool:
@@ -141,7 +150,7 @@ class _Run:
             return [_Value(self._index(eqn, args), from_data)]
         if _wraps_data(eqn, args):
             return [_Value(bind(eqn, *_arrays(args))[0], True, written=args[0].tested)]
-        if (body := plain_call(eqn)) is not None and not is_held_constant(eqn):
+        if (body := plain_call(eqn)) is not None and not is_held_constant(eqn) and not is_staged(eqn):
             if _looks_inside(eqn):
                 return self(body, args)
             flags = _reach(body, [arg.from_data for arg in args])
@@ -152,16 +161,18 @@ class _Run:
         results = control(eqn, args) if control and _looks_inside(eqn) else bind(eqn, *_arrays(args))
         if from_data and indices.is_negative_test(eqn):
             return [_Value(results[0], True, tested=args[0].array)]
+        if name == "convert_element_type" and (kind := results[0].dtype.kind) in "iu":
+            loses_sign = from_data and kind == "u" and args[0].array.dtype.kind in "if"
+            return [_Value(results[0], from_data, _as_written(args[0]) if loses_sign else args[0].written)]
         if name in indices.REARRANGEMENTS and any(arg.written is not None for arg in args):
-            written = bind(eqn, *(arg.array if arg.written is None else arg.written for arg in args))[0]
-            return [_Value(results[0], True, written)]
+            return [_Value(results[0], True, bind(eqn, *map(_as_written, args))[0])]
         return [_Value(result, from_data, is_sum=name == "add") for result in results]
 
     def _index(self, eqn: JaxprEqn, args: list[_Value]) -> Any:
         arrays, given = _arrays(args), [args[position] for position in indices.index_positions(eqn)]
         lengths, last = indices.limits(eqn)
         used = indices.joined_index(eqn, _arrays(given))
-        written = indices.joined_index(eqn, [part.array if part.written is None else part.written for part in given])
+        written = indices.joined_index(eqn, list(map(_as_written, given)))
         outside = written != used
         if not indices.handles_overrun(eqn):
             outside |= (used < 0) | (used > last)
@@ -238,6 +249,12 @@ def find_stray(jaxpr: AnyJaxpr, others: Sequence[Any], data: Sequence[Any] = ())
     return _evaluate(jaxpr, others, data, None)[1]
 
 
+def _as_floats(result: Array) -> Array:
+    if jnp.issubdtype(jax.typeof(result).dtype, jax.dtypes.prng_key):
+        result = jax.random.key_data(result)
+    return jnp.ravel(jnp.real(result) + jnp.imag(result) if jnp.iscomplexobj(result) else result).astype(float)
+
+
 def changed_by_strays(jaxpr: AnyJaxpr, others: Sequence[Any], data: Sequence[Any] = ()) -> Array:
     """For each element of the flat results, whether a stray index affects it.
 
@@ -245,12 +262,23 @@ def changed_by_strays(jaxpr: AnyJaxpr, others: Sequence[Any], data: Sequence[Any
     """
 
     def flat_results(shift: Array) -> Array:
-        return jnp.concatenate([jnp.ravel(result) for result in _evaluate(jaxpr, others, data, shift)[0]]).astype(float)
+        return jnp.concatenate([_as_floats(result) for result in _evaluate(jaxpr, others, data, shift)[0]])
 
     results = lax.map(flat_results, jnp.array([0.0, *_SHIFTS]))
     differs = ~jnp.isclose(results[1:], results[0], rtol=_ROUNDING, atol=0.0, equal_nan=True)
     # A shift can make a term NaN that is then multiplied by 0, so NaN counts only if every shift gives it.
     return jnp.any(differs & jnp.isfinite(results[1:]), 0) | jnp.all(differs, 0)
+
+
+def reads_past_end(jaxpr: AnyJaxpr, args: Sequence[Any]) -> Array | bool:
+    """Whether an index outside its array affects the results. It is plain False if nothing is indexed.
+
+    The search needs only the indices, so a study makes it once if they are the same in every replicate.
+    """
+    if not has_indexing(jaxpr):
+        return False
+    inside = find_stray(jaxpr, args).length == 0
+    return batching.escalate(inside, jnp.array(False), lambda: jnp.any(changed_by_strays(jaxpr, args)))
 
 
 _find_stray, _changed_by_strays = staged(find_stray), staged(changed_by_strays)

@@ -132,6 +132,8 @@ def expected_information(
     flat, layout = flat_parameters(model, theta)
     table = None if data is None else as_table(data)
     fisher = make_fisher(model, layout, table, int(draws), seed)
+    if (misread := fisher.require_indices_inside(flat)) is not False:
+        flat = jnp.where(misread, np.nan, flat)
     n = table.n if table is not None and fisher.given else 1
     length = padded_length(n) if is_eager() and fisher.given else n
     weights = pad_rows(np.ones(n), length, 0.0) if is_eager() else jnp.ones(n)

@@ -19,7 +19,7 @@ from .interpreter import bind
 READS = frozenset({"gather", "dynamic_slice"})
 _SLICES = frozenset({"dynamic_slice", "dynamic_update_slice"})
 # What JAX does to an index between wrapping it round and using it.
-REARRANGEMENTS = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "concatenate", "stack", "transpose"})
+REARRANGEMENTS = frozenset({"broadcast_in_dim", "reshape", "concatenate", "stack", "transpose"})
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _MODES = ("clip", "fill", "drop")
@@ -27,16 +27,19 @@ _MODES = ("clip", "fill", "drop")
 _OWN_INDICES = (
     *("nonzero", "flatnonzero", "argwhere", "where", "compress", "extract", "place", "repeat", "delete", "insert"),
     *("histogram", "unique", "setdiff1d", "setxor1d", "intersect1d", "union1d", "mask_indices", "tri"),
-    *("diag", "default_diag", "interp", "quantile", "roll", "searchsorted"),
+    *("diag", "default_diag", "interp", "quantile", "roll", "searchsorted", "bincount"),
 )
-# So do these solvers, sorting and our own quadrature. The user's function inside them is still checked.
+# So do these solvers, sorting and random draws. The user's function inside them is still checked.
 _SOLVERS = tuple(
     os.sep + os.path.normpath(path)
     for path in (
         *("jax/experimental/ode.py", "diffrax/_", "equinox/internal", "lineax/_", "optimistix/_"),
-        *("jax/_src/lax/linalg.py", "jax/_src/numpy/sorting.py", "asympt/_integration/"),
+        *("jax/_src/lax/linalg.py", "jax/_src/numpy/sorting.py", "jax/_src/random"),
     )
 )
+# So does this package, but for its ready models, which index by the user's data.
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_READY_MODELS = _PACKAGE + "models"
 
 
 def type_of(var: Var | Literal) -> ShapedArray:
@@ -165,7 +168,7 @@ def _call_site(eqn: JaxprEqn) -> _Site:
         if any(solver in path for solver in _SOLVERS) or (path.startswith(_JAX_FOLDER) and _searches(code)):
             return _Site(function, True)
         if not path.startswith(_JAX_FOLDER):
-            return _Site(function, False, code, offset)
+            return _Site(function, path.startswith(_PACKAGE) and not path.startswith(_READY_MODELS), code, offset)
         # The trace of a `jit` function is reused, so whoever called it first says nothing about later calls.
         left_jit |= code.co_name in ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
         if not left_jit and f"{os.sep}numpy{os.sep}" in path.removeprefix(_JAX_FOLDER):

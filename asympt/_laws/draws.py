@@ -27,6 +27,7 @@ from .columns import with_draws
 from .definition import Definition
 from .density import Density, flat_parameters, make_density, require_unit_mass, table_with_response
 from .pivot import Pivot, find_pivot, pivot_holds, pivot_table, response_at
+from .stray_indices import require_indices_inside
 from .user_sampler import Sampler, as_key, make_sampler
 
 # Rows whose tables are built together, and rows whose tables may be kept at once, at about 15 kB each.
@@ -149,9 +150,16 @@ def require_usable(table: Any) -> None:
         raise ValueError(_INACCURATE)
 
 
-@staged
-def draw_by_sampler(sampler: Sampler, theta: Array, given: Given, key: Array, n: int) -> Any:
+def _draw_by_sampler(sampler: Sampler, theta: Array, given: Given, key: Array, n: int) -> Any:
     return jax.vmap(lambda key, row: sampler(key, theta, row))(jax.random.split(key, n), given)
+
+
+draw_by_sampler = staged(_draw_by_sampler)
+
+
+def _spoilt(failed: Array, y: Array) -> Array:
+    """Draws that show it if they have `failed`. Booleans cannot."""
+    return y if y.dtype == bool else jnp.where(failed, np.nan if y.dtype.kind == "f" else NOT_A_COUNT, y)
 
 
 def check_count(n: Any) -> int:
@@ -173,12 +181,20 @@ def simulate(model: Definition, key: Any, theta: Params, data: DataLike) -> Any:
     n = check_count(data) if table is None else table.n
     if model.sample is not None:
         sampler = make_sampler(model, layout, table, key)
-        drawn = draw_by_sampler(sampler, flat, sampler.read(table), key, n)
+        given = sampler.read(table)
+        misread = require_indices_inside(sampler, flat, given, key, n)
+        # A study looks for stray indices itself, but not inside staged calls.
+        is_hidden = misread is not False and any(y.dtype == bool for y in jax.tree.leaves(sampler.closure.shapes))
+        drawn = (_draw_by_sampler if is_hidden else draw_by_sampler)(sampler, flat, given, key, n)
     else:
         whole = table_with_response(model, table)
         density = make_density(model, layout, whole, "Simulation")
-        y = invert(density, flat, density.read(whole), key, n)
+        given = density.read(whole)
+        misread = require_indices_inside(density, flat, given)
+        y = invert(density, flat, given, key, n)
         drawn = y if model.response is None else (y,)
+    if misread is not False:
+        drawn = jax.tree.map(functools.partial(_spoilt, misread), drawn)
     if model.response is None:
         return drawn
     return with_draws(None if counted else data, dict(zip(model.responses, drawn, strict=True)))

@@ -30,6 +30,7 @@ from .._solving.special_values import across_special_values
 from .aliases import Given
 from .density import Density
 from .pivot import Pivot, find_pivot, has_whole_support, pivot_at, pivot_loadings, pivot_scores
+from .stray_indices import require_indices_inside
 from .user_sampler import Sampler, density_and_sampler
 
 Score = Callable[[Density, Array, Any, Array], Array]
@@ -69,6 +70,10 @@ class Fisher(Record):
 
     def summed(self, theta: Array, weights: Array) -> Information:
         """There may be more `weights` than rows, and then the rest must be 0."""
+        raise NotImplementedError
+
+    def require_indices_inside(self, theta: Array) -> Array | bool:
+        """Raises if a stray index affects the model. Under a transformation it returns whether one does."""
         raise NotImplementedError
 
     def padded(self, length: int) -> "Fisher":
@@ -186,6 +191,9 @@ def _by_pivot(pivot: Pivot, density: Density, theta: Array, given: Given, weight
 class ByQuadrature(Fisher):
     density: Density
 
+    def require_indices_inside(self, theta: Array) -> Array | bool:
+        return require_indices_inside(self.density, theta, self.given)
+
     def padded(self, length: int) -> Fisher:
         given = tuple(column if len(column) == length else pad_rows(column, length) for column in self.given)
         return ByQuadrature(self.program, given, self.density)
@@ -219,6 +227,9 @@ class BySampling(Fisher):
         values = [*jax.tree.leaves(drawn), *given]
         reads = zip(self.sources, self.program.trace.reads, strict=True)
         return self.captured, tuple(jnp.asarray(values[source]).astype(dtype) for source, (_, dtype) in reads)
+
+    def require_indices_inside(self, theta: Array) -> Array | bool:
+        return require_indices_inside(self.sampler, theta, self.given[: len(self.sampler.reads)], self.key)
 
     def summed(self, theta: Array, weights: Array) -> Information:
         first = self._inputs(self.key, theta, [column[0] for column in self.given])

@@ -27,11 +27,14 @@ from .definition import Definition
 from .density import Density, flat_parameters
 from .draws import draw_by_sampler, invert, make_table, quantiles, require_usable
 from .independent import as_law
+from .stray_indices import NEGLIGIBLE_WEIGHT, is_indexed, require_indices_inside
 from .user_sampler import Sampler, density_and_sampler
 
 _DRAWS, _GROUPS = 2**18, 64
 # Up to the second number of rows, a design's integrals cost less to run through its nodes than to compile apart.
 _CHUNK, _SMALL_DESIGN = 32, 256
+# Draws that show a stray index with a probability of 1 in 1,000, in 98% of cases.
+_CHECKED_DRAWS = 4096
 
 
 class ModelLaw(Law):
@@ -220,6 +223,28 @@ def _order(model: Definition, covariates: Table | None, whole: Table) -> tuple[i
     return tuple(len(known) + drawn.index(i) if i in drawn else known.index(c) for i, c in enumerate(whole.columns))
 
 
+def _covariate_rows(covariates: Law | None) -> Any:
+    """The rows of a design or a quadrature. Under a transformation only a sample of other laws can be had."""
+    if covariates is None or isinstance(covariates, Points):
+        return covariates and covariates.data
+    if not is_eager():
+        return covariates.draw(jax.random.key(0), _CHECKED_DRAWS)
+    rows, weights, _ = covariates.rows()
+    return present(rows, weights > NEGLIGIBLE_WEIGHT)[0]
+
+
+def _with_indices_checked(law: ModelLaw) -> ModelLaw:
+    """Raises if a stray index affects the law. Under a transformation its θ is then NaN."""
+    misread: Any = False
+    if law.density is not None and is_indexed(law.density):
+        misread |= require_indices_inside(law.density, law.theta, law.given(_covariate_rows(law.covariates)))
+    if law.sampler is not None and is_indexed(law.sampler):
+        columns = jax.tree.leaves(_covariate_rows(law.covariates))
+        given = tuple(columns[position] for position, _ in law.sampler.reads)
+        misread |= require_indices_inside(law.sampler, law.theta, given, n=_CHECKED_DRAWS)
+    return law if misread is False else dataclasses.replace(law, theta=jnp.where(misread, np.nan, law.theta))
+
+
 def law_without_draws(model: Definition, theta: Params, covariates: Covariates) -> ModelLaw:
     """A law that can be drawn from. If it has no density, it cannot give expectations."""
     if covariates is not None and model.response is None:
@@ -238,7 +263,7 @@ def law_without_draws(model: Definition, theta: Params, covariates: Covariates) 
     if density is not None:
         shapes[density.response] = jax.ShapeDtypeStruct(shapes[density.response].shape, density.dtype)
     structure = whole.treedef, _order(model, table, whole), tuple(shapes)
-    return ModelLaw(Origin(model), program, *structure, flat, captured, given, density, sampler)
+    return _with_indices_checked(ModelLaw(Origin(model), program, *structure, flat, captured, given, density, sampler))
 
 
 def law_of(model: Definition, theta: Params, covariates: Covariates) -> ModelLaw:

@@ -1,5 +1,6 @@
-"""A model's own `sample` function, traced once."""
+"""A model's own `sample` function, as a trace."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -7,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
-from .._compiling.closure import Closure, close
+from .._compiling.closure import Closure, as_closure
 from .._compiling.precision import require_float64
 from .._compiling.record import Record
+from .._derivatives.column_types import trace_in_floats
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout, not_found
+from .._jaxprs.repeats import fingerprint, is_repeatable
 from .aliases import Given
 from .columns import placeholder, with_columns
 from .definition import Definition
@@ -31,14 +35,20 @@ class Sampler(Record):
     def read(self, table: Table | None) -> tuple[Any, ...]:
         return () if table is None else tuple(table.columns[position].read(dtype) for position, dtype in self.reads)
 
-    def __call__(self, key: Array, theta: Array, given: Given) -> Any:
+    def row(self, given: Given) -> list[Array]:
+        """A value for every column."""
         values = dict(zip([position for position, _ in self.reads], given, strict=True))
         avals = self.closure.arguments[2:]
-        return self.closure(key, theta, [values.get(i, np.zeros(a.shape, a.dtype)) for i, a in enumerate(avals)])
+        return [jnp.asarray(values.get(i, np.zeros(a.shape, a.dtype)), a.dtype) for i, a in enumerate(avals)]
+
+    def __call__(self, key: Array, theta: Array, given: Given) -> Any:
+        return self.closure(key, theta, self.row(given))
 
 
 def _widened(value: Any) -> Array:
     value = jnp.asarray(value)
+    if value.dtype.kind == "c":
+        raise TypeError("`sample` returns complex numbers. Return the real and imaginary parts side by side.")
     return value.astype({"f": np.float64, "i": np.int64, "u": np.int64}.get(value.dtype.kind, value.dtype))
 
 
@@ -64,20 +74,28 @@ def make_sampler(model: Definition, layout: Layout, table: Table | None, key: Ar
         drawn = sample(key, layout.unravel(theta), *rest)
         return jax.tree.map(_widened, drawn) if names is None else tuple(map(_widened, _by_response(names, drawn)))
 
-    def traced(dtypes: list[Any]) -> Sampler:
+    outputs: list[Any] = []
+
+    def traced(dtypes: Sequence[Any]) -> ClosedJaxpr:
         row = [jax.ShapeDtypeStruct(column.shape[1:], dtype) for column, dtype in zip(columns, dtypes, strict=True)]
-        theta = jax.ShapeDtypeStruct((layout.size,), np.float64)
-        closure = close(draw, key, theta, row)
-        return Sampler(closure, tuple((i, np.dtype(dtypes[i])) for i, used in enumerate(closure.used[2:]) if used))
+        types = jax.ShapeDtypeStruct((), key.dtype), jax.ShapeDtypeStruct((layout.size,), np.float64), row
+        # JAX would answer from its own cache for a function that it has seen.
+        closed, outputs[:] = jax.make_jaxpr(lambda *args: [draw(*args)], return_shape=True)(*types)
+        return closed
 
     try:
-        return traced([np.float64] * len(columns))
+        closed = trace_in_floats(traced, columns)
     except KeyError as error:
         known = [*layout.names, *(column.name for column in columns)]
         raise ValueError(f"In `sample`: {not_found(error.args[0], known, 'parameter or column')}") from error
-    except (TypeError, IndexError):
-        # A column that serves as an index must stay a whole number.
-        return traced([column.exact_dtype for column in columns])
+    dtypes = [np.dtype(aval.dtype) for aval in closed.in_avals[2:]]
+    if not is_repeatable(fingerprint(closed), lambda: fingerprint(traced(dtypes))):
+        raise ValueError(
+            "`sample` gives different draws for the same key, as it does if it draws from NumPy. Such numbers would be "
+            "the same in every observation. Draw them from the key, with jax.random or ap.random."
+        )
+    closure = as_closure(closed, jax.tree.structure(outputs[0]))
+    return Sampler(closure, tuple((i, dtypes[i]) for i, used in enumerate(closure.used[2:]) if used))
 
 
 def _drawn_table(model: Definition, sampler: Sampler, table: Table | None) -> Table:

@@ -11,15 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from .._compiling import batching
 from .._compiling.cache import cached
 from .._compiling.closure import Closure, as_closure
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import staged
+from .._derivatives.indexing import reads_past_end
 from .._inputs.data import Column, Data
 from .._jaxprs.fresh import traced_afresh
+from .._jaxprs.digest import array_digest
 from .._jaxprs.interpreter import bind, equations, interpret
+from .._jaxprs.repeats import fingerprint, is_repeatable
 from .._laws.draws import NOT_A_COUNT
 from .._solving.status import Status, first_status
 from .outcome import INEXACT_POISSON
@@ -88,20 +92,14 @@ def unpacked(tree: Any) -> Any:
     return jax.tree.map(rebuilt, tree, is_leaf=lambda node: isinstance(node, _Opened))
 
 
-def _constants(closed: ClosedJaxpr, kept: PartlyTraced[Any]) -> Iterator[Any]:
-    """The numbers that tracing has fixed."""
-    literals = [v.val for eqn in closed.jaxpr.eqns for v in eqn.invars if isinstance(v, Literal)]
-    for value in [*closed.consts, *literals, *jax.tree.leaves(kept.value)]:
-        numeric = hasattr(value, "__array__") and getattr(getattr(value, "dtype", None), "kind", "O") in "fiub"
-        if numeric or isinstance(value, int | float):
-            yield value
+def _fingerprint(closed: ClosedJaxpr, kept: PartlyTraced[Any]) -> tuple[str, ...]:
+    """Of the program, and of the numbers that it returns untraced."""
 
+    def is_numeric(value: Any) -> bool:
+        is_array = hasattr(value, "__array__") and getattr(getattr(value, "dtype", None), "kind", "O") in "fiub"
+        return is_array or isinstance(value, int | float)
 
-def _same_numbers(first: list[Any], second: list[Any]) -> bool:
-    # A cache that the first trace has filled may change the program, and then there is nothing to compare.
-    if list(map(np.shape, first)) != list(map(np.shape, second)):
-        return True
-    return all(a is b or np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
+    return fingerprint(closed), *map(array_digest, filter(is_numeric, jax.tree.leaves(kept.value)))
 
 
 @cached
@@ -121,6 +119,8 @@ def _draw(closure: Closure, root: Array, number: Array, values: Sequence[Any], v
     args = [*closure.constants, replicate_key(root, number), *values]
     leaves = interpret(closure.jaxpr, args, functools.partial(_open_calls, rates))
     checks = [_is_finite(leaf) for leaf in leaves] + [jnp.all((rate >= 0) & jnp.isfinite(rate)) for rate in rates]
+    if (misread := reads_past_end(closure.jaxpr, args)) is not False:
+        checks.append(~misread)
     usable = functools.reduce(jnp.logical_and, checks, jnp.array(valid))
     inexact = [(jnp.any(rate > POISSON_LIMIT), INEXACT_POISSON) for rate in rates]
     return leaves, first_status((~usable, Status.INVALID_DATA), *inexact)
@@ -131,7 +131,7 @@ _draw_one = staged(_draw)
 
 @staged
 def _draw_block(closure: Closure, root: Any, numbers: Any, values: list[Any], valid: bool) -> tuple[list[Any], Array]:
-    return jax.vmap(lambda number: _draw(closure, root, number, values, valid))(numbers)
+    return batching.map_batch(lambda number: _draw(closure, root, number, values, valid), numbers)
 
 
 class Generator:
@@ -143,7 +143,7 @@ class Generator:
             return tracer(_key_type(), *values)
 
         with traced_afresh(traced, lambda found: found[0]) as (closed, kept):
-            self.is_repeatable = _same_numbers(list(_constants(closed, kept)), list(_constants(*traced())))
+            self.is_repeatable = is_repeatable(_fingerprint(closed, kept), lambda: _fingerprint(*traced()))
         self.jaxpr, self.shapes = closed, kept.value
         self._treedef: Any = jax.tree.structure(kept)
         self._closure = as_closure(closed, jax.tree.structure(closed.out_avals), rules=False)

@@ -1,6 +1,7 @@
 """The compiled part of a study: one program for all the cells that differ only in traced values."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,9 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
+from .._compiling import batching
+from .._compiling.partly_traced import PartlyTraced
+from .._derivatives.indexing import reads_past_end
 from .._derivatives.mistakes import TRACING_ERRORS
-from .._solving.status import Status
+from .._jaxprs.repeats import fingerprint, is_repeatable
+from .._solving.status import Status, first_status
 from .engine import Engine
 from .generator import Generator, unpacked
 from .grid import Cell, in_cell, names_wanted
@@ -44,6 +50,26 @@ def _explained(what: str, cell: Cell, remedy: str) -> Iterator[None]:
         raise
 
 
+def _watched(estimate: Callable[[], Array], what: str) -> tuple[Array, Array | bool]:
+    """An estimator's row, and whether it rests on an index outside its array. NumPy's random numbers are refused."""
+    attempting, stragglers = batching.attempting(), batching.straggler_share()
+
+    def traced() -> ClosedJaxpr:
+        return jax.make_jaxpr(lambda: batching.attempt(estimate, stragglers) if attempting else estimate())()
+
+    closed = traced()
+    if attempting and not is_repeatable(fingerprint(closed), lambda: fingerprint(traced())):
+        raise ValueError(
+            f"{what} gives different results for the same data and key, as it does if it draws from NumPy. Such "
+            "numbers would be the same in every replicate. Give it an argument `key` and draw from that, or wrap it "
+            "in ap.External."
+        )
+    row, *unfinished = jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
+    if attempting:
+        batching.defer(*unfinished)
+    return row, reads_past_end(closed, [])
+
+
 class Replicator:
     """The generator and the JAX estimators at the static values of `cell`.
 
@@ -68,16 +94,24 @@ class Replicator:
                     ) from error
                 raise
 
+        def estimate(name: str, kept: PartlyTraced[Any], arguments: Mapping[str, Any]) -> Array:
+            remedy = "An estimator that is not written in JAX must be wrapped in ap.External."
+            with _explained(f"Estimator {name!r}", cell, remedy):
+                row, self.shapes[name] = reduce_result(estimators[name](unpacked(kept.value), **arguments), level)
+            return jnp.asarray(row)
+
         def replicate(number: Array, roots: Array, *values: Array) -> Array:
             kept, data_status = self.generator.draw(roots[0], number, values)
             given, rows = offered(values) | {"key": replicate_key(roots[1], number)}, []
             for name, estimator in estimators.items():
                 what = f"Estimator {name!r}"
                 arguments = {n: given[n] for n in names_wanted(estimator, given, what)}
-                with _explained(what, cell, "An estimator that is not written in JAX must be wrapped in ap.External."):
-                    row, self.shapes[name] = reduce_result(estimator(unpacked(kept.value), **arguments), level)
-                unusable = jnp.where(np.arange(len(row)) == 0, data_status, np.nan)
-                rows.append(jnp.where(data_status == Status.OK.value, row, unusable))
+                row, misread = _watched(functools.partial(estimate, name, kept, arguments), what)
+                status = data_status
+                if misread is not False:
+                    status = first_status((status != Status.OK.value, status), (misread, Status.INVALID_DATA))
+                unusable = jnp.where(np.arange(len(row)) == 0, status, np.nan)
+                rows.append(jnp.where(status == Status.OK.value, row, unusable))
             return jnp.concatenate(rows)
 
         values = list(cell.traced.values())

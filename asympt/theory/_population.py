@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from .._checks.indices import refuse_stray_indices
 from .._compiling.staging import staged
 from .._fitting.inputs import make_objective
 from .._inputs.aliases import FlatParams
@@ -17,6 +18,7 @@ from .._inputs.data import as_table
 from .._inputs.padding import pad_rows
 from .._laws.base import Law, Request
 from .._laws.density import require_unit_mass
+from .._laws.stray_indices import NEGLIGIBLE_WEIGHT
 from .._solving.objective import Objective
 from .._solving.problems import Problem
 from ._integrands import Contrast, Meat, Scores, Terms, probe_direction
@@ -77,7 +79,9 @@ class Population:
         """E[−∂ψ/∂θ], which misses any jumps, and E ψψᵀ."""
         data, weights = self.rows(theta)
         objective = make_objective(self.problem, self.terms.program.layout, as_table(data))
-        bread, meat = map(np.asarray, _sums(objective.reweighted(pad_rows(weights, objective.length, 0.0)), theta))
+        weights = pad_rows(weights, objective.length, 0.0)
+        refuse_stray_indices(objective.reweighted(1.0 * (weights > NEGLIGIBLE_WEIGHT)), theta, objective.length)
+        bread, meat = map(np.asarray, _sums(objective.reweighted(weights), theta))
         # Nodes cannot follow an integrand that grows as a power in a tail.
         if np.isfinite(here.squares).all() and not np.allclose(np.diag(meat), here.squares, rtol=1e-8, atol=0):
             meat = np.asarray(self.law.expect(Meat(self.terms, theta)).value)

@@ -128,3 +128,52 @@ def test_an_index_that_strays_only_at_the_estimate():
     within = [study.data(r)["y"][0] < 10 for r in range(8)]
     assert 0 < sum(within) < 8 and list(study.ok["mean"]) == within
     assert_allclose(study.estimates["mean"][within], 7 / 3)
+
+
+def test_a_generator_that_reads_past_the_end_fails_those_replicates():
+    def generate(key):
+        code = jax.random.randint(key, (), 2, 4)
+        return {"code": code, "y": jnp.asarray(TABLE)[code]}
+
+    study = ap.simulate(generate, {"y": lambda data: data["y"]}, reps=8)
+    failed = ~study.ok["y"]
+    assert 0 < failed.sum() < 8 and list(failed) == [study.data(r)["code"] == 3 for r in range(8)]
+
+
+def test_an_estimator_that_reads_past_the_end_fails_alone():
+    steps = np.arange(3)
+    estimators = {
+        "past": lambda y: jnp.sort(y)[3],
+        "last": lambda y: jnp.sort(y)[2],
+        "guarded": lambda y: jnp.max(jnp.where(steps < 2, y[steps + 1], y[0])),
+    }
+    study = ap.simulate(lambda key: jax.random.normal(key, (3,)), estimators, reps=4)
+    assert not study.ok["past"].any()
+    for name in ("last", "guarded"):
+        assert_allclose(study.estimates[name].ravel(), [study.data(r).max() for r in range(4)])
+
+
+@pytest.mark.parametrize(
+    "how", [{"support": ap.real}, {"sample": lambda key, t, row: t[row["g"]] + jax.random.normal(key)}]
+)
+def test_a_model_is_not_drawn_from_with_codes_that_count_from_1(how):
+    model = ap.Model(lambda t, row: jax.scipy.stats.norm.logpdf(row["y"], t[row["g"]]), response="y", **how)
+    codes, key = {"g": np.array([1, 2, 3])}, jax.random.key(0)
+    for call in (
+        model.at,
+        lambda *args: model.simulate(key, *args),
+        lambda *args: ap.expected_information(model, *args),
+    ):
+        with pytest.raises(ValueError, match="past the end of an array of 3 numbers, in row 2"):
+            call(TABLE, codes)
+    if "sample" in how:
+        draw = jax.jit(lambda g: model.simulate(key, 100 * TABLE, {"g": g})["y"])
+        assert np.isnan(draw(codes["g"])).all()
+        assert_allclose(draw(codes["g"] - 1), 100 * TABLE, atol=5)
+
+
+def test_a_cast_does_not_hide_a_negative_code():
+    with pytest.raises(ValueError, match="negative index -1 in an array of 2 numbers, in rows 0 and 3"):
+        ap.fit(
+            ap.LeastSquares(lambda t, r: r["y"] - t[r["g"].astype("uint8")]), ROWS | {"g": ROWS["g"] - 1}, np.zeros(2)
+        )

@@ -279,3 +279,23 @@ def test_progress_appears_only_on_long_runs(capsys, monkeypatch):
     assert "reps/s" in capsys.readouterr().err
     run(progress=False)
     assert capsys.readouterr().err == ""
+
+
+def test_random_numbers_from_numpy_are_refused_wherever_they_would_be_frozen():
+    rng, cache = np.random.default_rng(0), {}
+
+    def normal(key):
+        return jax.random.normal(key, (5,))
+
+    for estimator in (
+        lambda y: y[rng.integers(0, 5, 20)].mean(),
+        lambda y: jax.lax.map(lambda v: v + rng.normal(), y),
+    ):
+        with pytest.raises(ValueError, match="Estimator 'e' gives different results for the same data and key"):
+            ap.simulate(normal, {"e": estimator}, reps=2)
+    with pytest.raises(ValueError, match="`sample` gives different draws for the same key"):
+        ap.Model(lambda m, y: -((y - m) ** 2), sample=lambda key, m: m + rng.normal()).simulate(
+            jax.random.key(0), 0.0, 3
+        )
+    study = ap.simulate(normal, {"e": lambda y: y[0] + cache.setdefault("drawn once", rng.normal())}, reps=2)
+    assert np.isclose(study.estimates["e"][1], study.data(1)[0] + cache["drawn once"])
