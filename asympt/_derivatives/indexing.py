@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from .._compiling import batching
 from .._compiling.staging import is_eager, staged
@@ -203,7 +203,8 @@ class _Run:
 
         length, reverse = eqn.params["length"], eqn.params["reverse"]
         (moved, self.stray), stacked = lax.scan(step, (_arrays(carry), self.stray), _arrays(steps), length, reverse)
-        return [*moved, *stacked]
+        # If the results come from a loop of their own, this one is stripped to its indices.
+        return bind(eqn, *_arrays(args)) if self.shift is None else [*moved, *stacked]
 
     def _while(self, eqn: JaxprEqn, args: list[_Value]) -> list[Any]:
         test, body, split = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"], eqn.params["cond_nconsts"]
@@ -270,15 +271,17 @@ def changed_by_strays(jaxpr: AnyJaxpr, others: Sequence[Any], data: Sequence[Any
     return jnp.any(differs & jnp.isfinite(results[1:]), 0) | jnp.all(differs, 0)
 
 
-def reads_past_end(jaxpr: AnyJaxpr, args: Sequence[Any]) -> Array | bool:
-    """Whether an index outside its array affects the results. It is plain False if nothing is indexed.
+def checked_call(jaxpr: ClosedJaxpr) -> tuple[list[Any], Array | bool]:
+    """The results of a trace without arguments, and whether an index outside its array affects them.
 
-    The search needs only the indices, so a study makes it once if they are the same in every replicate.
+    That is plain False if nothing is indexed. The search needs only the indices, so a study makes it once if they are
+    the same in every replicate.
     """
     if not has_indexing(jaxpr):
-        return False
-    inside = find_stray(jaxpr, args).length == 0
-    return batching.escalate(inside, jnp.array(False), lambda: jnp.any(changed_by_strays(jaxpr, args)))
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts), False
+    results, stray = _evaluate(jaxpr, (), (), None)
+    is_affected = lambda: jnp.any(changed_by_strays(jaxpr, ()))
+    return results, batching.escalate(stray.length == 0, jnp.array(False), is_affected)
 
 
 _find_stray, _changed_by_strays = staged(find_stray), staged(changed_by_strays)

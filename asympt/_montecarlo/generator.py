@@ -18,7 +18,7 @@ from .._compiling.cache import cached
 from .._compiling.closure import Closure, as_closure
 from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import staged
-from .._derivatives.indexing import reads_past_end
+from .._derivatives.indexing import checked_call
 from .._inputs.data import Column, Data
 from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.digest import array_digest
@@ -115,12 +115,18 @@ def _poisson_calls(jaxpr: Any) -> tuple[int, int]:
 
 def _draw(closure: Closure, root: Array, number: Array, values: Sequence[Any], valid: bool) -> tuple[list[Any], Array]:
     """The traced leaves of one replicate's data, and its status. `valid` is the verdict on the other leaves."""
-    rates: list[Array] = []
     args = [*closure.constants, replicate_key(root, number), *values]
-    leaves = interpret(closure.jaxpr, args, functools.partial(_open_calls, rates))
+
+    def leaves_and_rates() -> list[Any]:
+        rates: list[Array] = []
+        return [*interpret(closure.jaxpr, args, functools.partial(_open_calls, rates)), *rates]
+
+    results, misread = checked_call(jax.make_jaxpr(leaves_and_rates)())
+    count = len(closure.jaxpr.outvars)
+    leaves, rates = results[:count], results[count:]
     checks = [_is_finite(leaf) for leaf in leaves] + [jnp.all((rate >= 0) & jnp.isfinite(rate)) for rate in rates]
-    if (misread := reads_past_end(closure.jaxpr, args)) is not False:
-        checks.append(~misread)
+    if misread is not False:
+        checks.append(~jnp.asarray(misread))
     usable = functools.reduce(jnp.logical_and, checks, jnp.array(valid))
     inexact = [(jnp.any(rate > POISSON_LIMIT), INEXACT_POISSON) for rate in rates]
     return leaves, first_status((~usable, Status.INVALID_DATA), *inexact)

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .._compiling import batching
 from .._compiling.partly_traced import PartlyTraced
-from .._derivatives.indexing import reads_past_end
+from .._derivatives.indexing import checked_call
 from .._derivatives.mistakes import TRACING_ERRORS
 from .._jaxprs.repeats import fingerprint, is_repeatable
 from .._solving.status import Status, first_status
@@ -64,10 +64,10 @@ def _watched(estimate: Callable[[], Array], what: str) -> tuple[Array, Array | b
             "numbers would be the same in every replicate. Give it an argument `key` and draw from that, or wrap it "
             "in ap.External."
         )
-    row, *unfinished = jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
+    (row, *unfinished), misread = checked_call(closed)
     if attempting:
         batching.defer(*unfinished)
-    return row, reads_past_end(closed, [])
+    return row, misread
 
 
 class Replicator:
