@@ -16,6 +16,7 @@ from .._compiling.record import Record
 from .._derivatives.column_types import trace_in_floats
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout, not_found
+from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.repeats import fingerprint, is_repeatable
 from .aliases import Given
 from .columns import placeholder, with_columns
@@ -83,18 +84,21 @@ def make_sampler(model: Definition, layout: Layout, table: Table | None, key: Ar
         closed, outputs[:] = jax.make_jaxpr(lambda *args: [draw(*args)], return_shape=True)(*types)
         return closed
 
-    try:
-        closed = trace_in_floats(traced, columns)
-    except KeyError as error:
-        known = [*layout.names, *(column.name for column in columns)]
-        raise ValueError(f"In `sample`: {not_found(error.args[0], known, 'parameter or column')}") from error
-    dtypes = [np.dtype(aval.dtype) for aval in closed.in_avals[2:]]
-    if not is_repeatable(fingerprint(closed), lambda: fingerprint(traced(dtypes))):
-        raise ValueError(
-            "`sample` gives different draws for the same key, as it does if it draws from NumPy. Such numbers would be "
-            "the same in every observation. Draw them from the key, with jax.random or ap.random."
-        )
-    closure = as_closure(closed, jax.tree.structure(outputs[0]))
+    def in_floats() -> ClosedJaxpr:
+        try:
+            return trace_in_floats(traced, columns)
+        except KeyError as error:
+            known = [*layout.names, *(column.name for column in columns)]
+            raise ValueError(f"In `sample`: {not_found(error.args[0], known, 'parameter or column')}") from error
+
+    with traced_afresh(in_floats, lambda found: found) as closed:
+        dtypes = [np.dtype(aval.dtype) for aval in closed.in_avals[2:]]
+        if not is_repeatable(fingerprint(closed), lambda: fingerprint(traced(dtypes))):
+            raise ValueError(
+                "`sample` gives different draws for the same key, as it does if it draws from NumPy. Such numbers "
+                "would be the same in every observation. Draw them from the key, with jax.random or ap.random."
+            )
+        closure = as_closure(closed, jax.tree.structure(outputs[0]))
     return Sampler(closure, tuple((i, dtypes[i]) for i, used in enumerate(closure.used[2:]) if used))
 
 

@@ -20,8 +20,8 @@ from .._compiling.partly_traced import PartlyTraced
 from .._compiling.staging import staged
 from .._derivatives.indexing import checked_call
 from .._inputs.data import Column, Data
-from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.digest import array_digest
+from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.interpreter import bind, equations, interpret
 from .._jaxprs.repeats import fingerprint, is_repeatable
 from .._laws.draws import NOT_A_COUNT

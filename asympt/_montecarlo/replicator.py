@@ -16,6 +16,7 @@ from .._compiling import batching
 from .._compiling.partly_traced import PartlyTraced
 from .._derivatives.indexing import checked_call
 from .._derivatives.mistakes import TRACING_ERRORS
+from .._jaxprs.fresh import traced_afresh
 from .._jaxprs.repeats import fingerprint, is_repeatable
 from .._solving.status import Status, first_status
 from .engine import Engine
@@ -57,13 +58,14 @@ def _watched(estimate: Callable[[], Array], what: str) -> tuple[Array, Array | b
     def traced() -> ClosedJaxpr:
         return jax.make_jaxpr(lambda: batching.attempt(estimate, stragglers) if attempting else estimate())()
 
-    closed = traced()
-    if attempting and not is_repeatable(fingerprint(closed), lambda: fingerprint(traced())):
-        raise ValueError(
-            f"{what} gives different results for the same data and key, as it does if it draws from NumPy. Such "
-            "numbers would be the same in every replicate. Give it an argument `key` and draw from that, or wrap it "
-            "in ap.External."
-        )
+    # The check of indices opens calls and loops, after which the engine could not tell that they may be stale.
+    with traced_afresh(traced, lambda found: found) as closed:
+        if attempting and not is_repeatable(fingerprint(closed), lambda: fingerprint(traced())):
+            raise ValueError(
+                f"{what} gives different results for the same data and key, as it does if it draws from NumPy. Such "
+                "numbers would be the same in every replicate. Give it an argument `key` and draw from that, or wrap "
+                "it in ap.External."
+            )
     (row, *unfinished), misread = checked_call(closed)
     if attempting:
         batching.defer(*unfinished)
