@@ -154,7 +154,7 @@ def _draw_by_sampler(sampler: Sampler, theta: Array, given: Given, key: Array, n
     return jax.vmap(lambda key, row: sampler(key, theta, row))(jax.random.split(key, n), given)
 
 
-draw_by_sampler = staged(_draw_by_sampler)
+draw_by_sampler = staged(_draw_by_sampler, compile_at_once=True)
 
 
 def _spoilt(failed: Array, y: Array) -> Array:
