@@ -6,14 +6,20 @@ a few times, and needs no n × n array.
 
 import dataclasses
 import enum
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from .._compiling import batching
 from .._covariance.base import Covariance
+from .._derivatives.sums import weigh
+from .._jaxprs.indices import type_of
+from .._jaxprs.interpreter import equations
+from .._jaxprs.smooth_operations import REARRANGEMENTS
 from .._numerics.linalg import irregular
 from .._solving.objective import Objective
 from .._solving.status import first_status
@@ -28,6 +34,12 @@ _PAIRS, _STRETCH = 16, 6
 _WINDOW = 0.3
 # HAC errors allow this share of the terms, or two at each end of a half, to depend on rows on both sides of the middle.
 _NEIGHBOURS = 0.1
+# A statistic of the whole sample matters if drawing it again moves the scores by this many of their standard errors.
+_STATISTIC_SHIFT = 0.1
+# The effect of a recursion's start-up has faded if later terms feel less than this share of it.
+_FADED = 0.3
+# Terms of one row are correlated if that changes a variance by this share, and by this many of its standard errors.
+_CORRELATED, _SIGNIFICANT = 0.1, 5.0
 
 _USE_WEIGHTS = (
     "If the rows are independent cases, write the function as terms(theta, data, weights), with each row entering "
@@ -43,6 +55,8 @@ class Coupling(enum.IntEnum):
     SHARED_ROWS = 2
     BOTH_SIDES = 3
     ACROSS_CLUSTERS = 4
+    SAMPLE_STATISTIC = 5
+    TERMS_OF_ONE_ROW = 6
 
     @property
     def message(self) -> str:
@@ -58,6 +72,11 @@ _MESSAGES = {
     f"give no robust errors. If they depend on near neighbours only, use ap.HAC. {_USE_WEIGHTS}",
     Coupling.ACROSS_CLUSTERS: "Some terms depend on rows of other clusters, so the clusters' sums are not independent "
     f"and give no clustered errors. For a time series use ap.HAC. {_USE_WEIGHTS}",
+    Coupling.SAMPLE_STATISTIC: "The terms use a statistic of the whole sample, such as its mean or its minimum, whose "
+    "noise their gradients leave out, so they give no robust errors. Make the statistic a parameter, or compute it "
+    "beforehand if it is to count as known.",
+    Coupling.TERMS_OF_ONE_ROW: "There are several terms to a row, and they are not known to be uncorrelated, so they "
+    "give no robust errors. Return their sum for each row.",
 }
 
 
@@ -147,6 +166,62 @@ def _in_sequence(objective: Objective, theta: Array, neighbours_allowed: bool) -
     return lax.cond(batching.any_in_batch(~series), looked_closer, lambda: jnp.int32(Coupling.NONE))
 
 
+def _pools_rows(objective: Objective) -> bool:
+    """Whether an operation reduces or sorts a large part of the sample, or may do so in a loop."""
+    large = len(objective.columns[0]) // 4
+
+    def pools(eqn: JaxprEqn) -> bool:
+        operands, results = ([math.prod(type_of(v).shape) for v in part] for part in (eqn.invars, eqn.outvars))
+        shrinks = max(operands, default=0) >= large > min(results, default=large)
+        return eqn.primitive.name == "sort" or (shrinks and eqn.primitive.name not in REARRANGEMENTS)
+
+    return any(map(pools, equations(objective.program.trace.jaxpr)))
+
+
+def _uses_sample_statistic(objective: Objective, theta: Array, scores: Array) -> Array:
+    """Whether the early terms' scores shift when the later rows are drawn anew from the earlier ones.
+
+    A mean or a minimum ignores the rows' order, so no exchange of rows shows it.
+    """
+    terms, n = objective.length, len(objective.columns[0])
+    errors, draws = jnp.sqrt(jnp.sum(scores**2, 0)), np.random.default_rng(0).random((4, n))
+    shares, rows = np.array([0.25, 0.25, 0.5, 0.5]), np.arange(n)
+    orders = np.where(rows < shares[:, None] * n, rows, (draws * shares[:, None] * n).astype(int))
+    # An extreme among the rows that are kept would pass for part of the past, so one more trial drops those.
+    cells = jnp.concatenate([jnp.asarray(column, float).reshape(n, -1) for column in objective.columns], 1)
+    extremes = jnp.concatenate([jnp.argmin(cells, 0), jnp.argmax(cells, 0)])
+    early = jnp.where(extremes < shares[0] * n, extremes, 0)
+    without = jnp.arange(n).at[early].set(jnp.maximum(early - 1, 0))
+
+    def shifts(order: Array, share: Array) -> Array:
+        drawn = dataclasses.replace(objective, columns=tuple(_taken(objective, order)))
+        change = jnp.nan_to_num(weigh(drawn.scores(theta), objective.weights) - scores, posinf=0.0, neginf=0.0)
+        # The last terms before the new rows may be their neighbours.
+        place = (jnp.arange(terms) + max(n - terms, 0)) / max(n, terms) / share
+        first, later = place < jnp.min(place) + 0.1, (place > 0.4) & (place < 0.8)
+        mean = lambda values, chosen: chosen.astype(float) @ values / jnp.maximum(jnp.sum(chosen), 1)
+        lasting = mean(jnp.abs(change), later) > _FADED * mean(jnp.abs(change), first)
+        # A shift that has either sign from term to term is no shift of their sum.
+        shift, count = mean(change, later), jnp.sum(later)
+        noise = _SIGNIFICANT * jnp.sqrt(mean((change - shift[None, :]) ** 2, later) / (count - 1))
+        return (count >= _FEW_TERMS) & jnp.any(lasting & (jnp.abs(shift) > noise + _STATISTIC_SHIFT * errors / terms))
+
+    return jnp.any(jax.vmap(shifts)(jnp.vstack([orders, without]), jnp.append(shares, jnp.max(early) / n)))
+
+
+def _are_correlated_in_rows(scores: Array, n: int) -> Array:
+    """For more terms than rows. They may be laid out row by row, or kind by kind."""
+    terms, size = scores.shape
+    each = round(terms / n)
+    if terms % each:
+        return jnp.array(True)
+    groups = jnp.stack([scores.reshape(-1, each, size), scores.reshape(each, -1, size).swapaxes(0, 1)])
+    cross = jnp.sum(groups, 2) ** 2 - jnp.sum(groups**2, 2)
+    excess = jnp.abs(jnp.sum(cross, 1))
+    large = excess > _CORRELATED * jnp.sum(scores**2, 0)[None, :]
+    return jnp.any(large & (excess > _SIGNIFICANT * jnp.std(cross, 1) * np.sqrt(terms // each)))
+
+
 def _across_clusters(objective: Objective, theta: Array, codes: Array) -> Array:
     """Whether the terms of half of the clusters change when the other half's rows are drawn anew from that half."""
     n = objective.length
@@ -170,7 +245,14 @@ def coupling(objective: Objective, theta: Array, covariance: Covariance) -> Arra
     objective, theta = lax.stop_gradient((objective, theta))
     if clusters := [codes for codes in covariance.groupings() if codes is not None]:
         return first_status(*((_across_clusters(objective, theta, c), Coupling.ACROSS_CLUSTERS) for c in clusters))
-    return _in_sequence(objective, theta, covariance.units == "block")
+    in_sequence, n = _in_sequence(objective, theta, covariance.units == "block"), len(objective.columns[0])
+    cases: list[tuple[Array, Array | int]] = [(in_sequence != Coupling.NONE.value, in_sequence)]
+    scores = weigh(objective.scores(theta), objective.weights)
+    if objective.length > 1.5 * n:
+        cases.append((_are_correlated_in_rows(scores, n), Coupling.TERMS_OF_ONE_ROW))
+    elif _pools_rows(objective):
+        cases.append((_uses_sample_statistic(objective, theta, scores), Coupling.SAMPLE_STATISTIC))
+    return first_status(*cases)
 
 
 def assumption(objective: Objective, covariance: Covariance) -> str:

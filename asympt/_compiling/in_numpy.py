@@ -33,9 +33,10 @@ def budget_for(jaxpr: AnyJaxpr) -> float:
     """
     eqns = list(equations(jaxpr))
     results: list[Any] = [var.aval for eqn in eqns for var in eqn.outvars]
+    inputs = [var.aval for var in (*opened(jaxpr).constvars, *opened(jaxpr).invars)]
     if jaxpr.effects or any(eqn.primitive.name.startswith(("random_", "threefry")) for eqn in eqns):
         return 0
-    if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in results):
+    if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in [*inputs, *results]):
         return 0
     if sum(math.prod(aval.shape) for aval in results) > _MAX_ELEMENTS:
         return 0

@@ -107,6 +107,12 @@ def _attempt(fn: Callable[..., T], stragglers: Any, args: Any, kwargs: Any) -> t
     return batching.attempt(lambda: fn(*args, **kwargs), stragglers)
 
 
+def _must_be_compiled(arguments: Any) -> bool:
+    """Whether some argument holds a user's `program` that says so."""
+    holders = jax.tree.leaves(arguments, is_leaf=lambda node: hasattr(node, "program"))
+    return any(getattr(getattr(holder, "program", None), "must_be_compiled", False) for holder in holders)
+
+
 class _Executable:
     """A function of a list of arrays, traced for one set of their types.
 
@@ -173,7 +179,8 @@ def staged(fn: Callable[P, T], *, compile_at_once: bool = False) -> Callable[P, 
 
         def run_as(version: str, body: Callable[[list[Any]], Any], numpy_calls: int) -> Any:
             key = version, fn, structure, device, types
-            return CACHE.fetch(key, lambda: _Executable(body, arrays, device, numpy_calls), COMPILED)(arrays)
+            build = lambda: _Executable(body, arrays, device, 0 if _must_be_compiled((args, kwargs)) else numpy_calls)
+            return CACHE.fetch(key, build, COMPILED)(arrays)
 
         whole = functools.partial(_call, fn, structure)
         fast = lambda arrays: batching.attempt(lambda: whole(arrays))

@@ -38,7 +38,8 @@ class Expected(Covariance):
         information, error, known = self.total(task, solution.point)
         inverse, inflation = invert_information(task, solution.point, information)
         status = first_status((~known, Status.NO_EXPECTATION))
-        return Variance(jnp.where(inflation < MAX_INFLATION, inverse, np.nan), None, status, error)
+        matrix = inverse * task.objective.dispersion
+        return Variance(jnp.where(inflation < MAX_INFLATION, matrix, np.nan), None, status, error)
 
     def describe(self, detail: float) -> str:
         if detail > 0:

@@ -26,9 +26,10 @@ _RIDGE = 1e-9
 # A variance is also suspect if it is lost beside these shares of θ², or of what the curvature would make it.
 _OF_ESTIMATE, _OF_CURVATURE = 1e-14, 1e-6
 # A direction rests on one unit if the units' random weights, which have variance 1/12, vary less than this along it.
-_CONCENTRATED = 1e-6
+# That is so if the others, or a slight penalty, hold about a thousandth of it.
+_CONCENTRATED = 1e-4
 # Two units get nearly the same weight in all of this many weightings with a probability below 1e-7.
-_WEIGHTINGS = 3
+_WEIGHTINGS = 5
 # A lone unit has all of the squared scores along its direction. In risk sets it leaves up to half to the others, and
 # a lone row leaves a robust variance that is a small share of the model's.
 _ALL, _IN_RISK_SETS, _OF_MODEL_VARIANCE = 0.99, 0.5, 0.05

@@ -29,10 +29,10 @@ class Observed(Covariance):
         return self
 
     def estimate(self, task: Task, solution: Solution) -> Variance:
-        return Variance((solution.inverse_bread + solution.inverse_bread.T) / 2)
+        return Variance((solution.inverse_bread + solution.inverse_bread.T) * (task.objective.dispersion / 2))
 
     def in_frame(self, task: Task, solution: Solution, frame: Frame, blind: Array) -> Array:
-        return positive_inverse(frame.bread)[0]
+        return positive_inverse(frame.bread)[0] * task.objective.dispersion
 
     def describe(self, detail: float) -> str:
         return "observed information"
@@ -45,7 +45,7 @@ class OuterProduct(Covariance):
 
     def estimate(self, task: Task, solution: Solution) -> Variance:
         inverse, inflation = invert_information(task, solution.point, task.objective.meat(solution.theta))
-        return Variance(jnp.where(inflation < MAX_INFLATION, inverse, np.nan))
+        return Variance(jnp.where(inflation < MAX_INFLATION, inverse * task.objective.dispersion**2, np.nan))
 
     def groupings(self) -> tuple[None]:
         return (None,)
@@ -53,7 +53,7 @@ class OuterProduct(Covariance):
     def in_frame(self, task: Task, solution: Solution, frame: Frame, blind: Array) -> Array:
         meat = task.objective.meat(solution.theta, through=frame.axes.T)
         inverse, definite = positive_inverse(with_identity(meat + blind @ blind.T, frame.free))
-        return jnp.where(definite, inverse, np.nan)
+        return jnp.where(definite, inverse * task.objective.dispersion**2, np.nan)
 
     def describe(self, detail: float) -> str:
         return "outer product of the scores"

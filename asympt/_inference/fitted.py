@@ -93,8 +93,10 @@ class Fitted:
 
     @property
     def dispersion(self) -> Array:
-        """What twice the criterion's drop is divided by: s² for classical least squares, and otherwise 1."""
-        return -2 * self.solution.value / self.df if self.scaled and self.df is not None else jnp.ones(())
+        """What twice the criterion's drop is divided by: s² for classical least squares, and mostly 1."""
+        if self.scaled and self.df is not None:
+            return -2 * self.solution.value / self.df
+        return jnp.asarray(1.0 if self.sandwiched else self.task.objective.dispersion, float)
 
     def require_criterion(self, what: str, instead: str) -> None:
         if self.task.goal == ROOT:
@@ -238,6 +240,8 @@ def local_at(fitted: Fitted, restriction: Restriction, u: Array, at_bound: Array
         assert found.df is not None
         dispersion = -2 * value / found.df
         matrix, step = matrix * found.df / fitted.residual_count, step / dispersion
+    elif not fitted.sandwiched:
+        step = step / objective.dispersion
     model_variance = jnp.where(definite, sandwich(slopes, fitted.inverse_curvature(inverse)), np.nan)
     return RestrictedStep(slopes @ step, sandwich(slopes, matrix), model_variance, jnp.asarray(found.status, jnp.int32))
 

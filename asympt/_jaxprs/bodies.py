@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import JaxprEqn
 
-from .calls import scan_operands, while_operands
+from .calls import called_body, scan_operands, while_operands
 from .interpreter import AnyJaxpr
 
 T = TypeVar("T")
@@ -37,3 +37,9 @@ def with_bodies(
     new = tuple(traced(*pair) for pair in bodies(eqn, operands, carried))
     key = {"cond": "branches", "scan": "jaxpr", "while": "body_jaxpr"}[eqn.primitive.name]
     return eqn.replace(params=eqn.params | {key: new if key == "branches" else new[0]})
+
+
+def inner_bodies(eqn: JaxprEqn, operands: Sequence[T], carried: T) -> list[tuple[AnyJaxpr, list[T]]]:
+    """`bodies`, or the body of a call."""
+    call = called_body(eqn)
+    return bodies(eqn, operands, carried) if call is None else [(call, list(operands))]

@@ -22,9 +22,8 @@ from .._jaxprs.smooth_operations import SMOOTH
 from .branching import Branching
 from .dependence import OPAQUE, Degree, Facts, Sign, Value, of_constant
 from .sides import SideRule, Sides, Switch
+from .steepness import has_extreme_constant
 from .switch_rules import safe_root
-
-# The captured values and the columns that a trace takes.
 
 
 def _run(trace: Trace, positive: np.ndarray, branching: Branching, theta: Array, inputs: Inputs) -> Value:
@@ -49,6 +48,7 @@ class Switches:
     All of their gaps in one row are laid end to end as one vector. Those that differ only in their place along the
     sample, as the steps of a loop do, form a *pool* and share a scale. `pools` has the pool of each gap.
     `opaque` says that the function also has operations that are not understood, and `degree` is that of its result.
+    If it `may_be_steep`, it has a constant with which it could round a kink too finely for the data to see.
     """
 
     trace: Trace
@@ -60,6 +60,7 @@ class Switches:
     opaque: bool
     curved_in_sides: bool
     degree: Degree
+    may_be_steep: bool
 
     @functools.cached_property
     def _owners(self) -> list[int]:
@@ -88,6 +89,15 @@ class Switches:
     def in_rows(self) -> bool:
         """Whether the data set the place of a switch that may be a kink or a jump."""
         return bool(np.any(self.per_row & ~self.is_wall))
+
+    @property
+    def may_be_entangled(self) -> bool:
+        """Whether the rows have several switches, so that one may depend on another."""
+        return bool(np.sum(self.per_row & ~self.is_wall) > 1)
+
+    @property
+    def may_need_differences(self) -> bool:
+        return self.opaque or self.may_be_steep or self.may_be_entangled
 
     @property
     def may_be_wall(self) -> np.ndarray:
@@ -149,14 +159,15 @@ def _pools_of(switch: Switch, whole_sample: bool, group_size: int | None) -> np.
 
 
 def find_switches(trace: Trace, positive: np.ndarray, whole_sample: bool, group_size: int | None) -> Switches | None:
-    """None if the function is proved smooth wherever it is finite.
+    """None if the function is proved smooth wherever it is finite, and has no extreme constant.
 
     Args:
         positive: which parameters are known to be positive.
         whole_sample: whether the function takes the whole sample, and not one row.
         group_size: the length of the groups, if each row is one.
     """
-    if all(eqn.primitive.name in SMOOTH for eqn in equations(trace.jaxpr)):
+    steep = has_extreme_constant(trace)
+    if not steep and all(eqn.primitive.name in SMOOTH for eqn in equations(trace.jaxpr)):
         return None
     made, results = Sides(_sharp, {}), []
     branching = Branching(made)
@@ -168,7 +179,7 @@ def find_switches(trace: Trace, positive: np.ndarray, whole_sample: bool, group_
     walls = {number for number in facts.walls - facts.switches - {OPAQUE} if made.switches[number].reads_data}
     found = {number: made.switches[number] for number in sorted(walls | facts.switches - {OPAQUE})}
     found = {number: switch for number, switch in found.items() if math.prod(switch.shape)}
-    if not found and OPAQUE not in facts.switches:
+    if not found and OPAQUE not in facts.switches and not steep:
         return None
     pools = np.zeros(0, int)
     for switch in found.values():
@@ -176,5 +187,5 @@ def find_switches(trace: Trace, positive: np.ndarray, whole_sample: bool, group_
     curved = branching.curved_in_sides
     cliffs = frozenset(made.cliffs & found.keys())
     return Switches(
-        trace, positive, found, pools, frozenset(walls), cliffs, OPAQUE in facts.switches, curved, facts.degree
+        trace, positive, found, pools, frozenset(walls), cliffs, OPAQUE in facts.switches, curved, facts.degree, steep
     )

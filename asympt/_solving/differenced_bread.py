@@ -1,4 +1,4 @@
-"""For a function with operations that are not understood: what its derivatives miss, by differences on the data."""
+"""The bread by differences on the data, for a function whose derivatives and kernel cannot give it."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._derivatives.sums import weigh
 from .._numerics.linalg import diagonal, irregular, unit_diagonal
+from .gaps import measure_units
+from .objective import Objective
 from .solution import Solution, Task
 
 # Boole's rule on [−1, 1].
@@ -16,13 +19,19 @@ _NODES, _WEIGHTS = np.linspace(-1, 1, 5), np.array([7, 32, 12, 32, 7]) / 90
 _CHECKED_ERRORS, _MAX_MISSED = 2.0, 0.02
 # Times the sixth root of n, the step in standard errors. For a median it is then that of Hall and Sheather.
 _BANDWIDTH = 1.5
+# Curvature that rests on less than this share of the rows that a kernel would cover is too noisy to be a bread.
+_SPIKED = 1 / 3
 
 
 class Missed(NamedTuple):
-    """Half of the change in the value and in the score, from θ − move to θ + move, that their slopes do not explain."""
+    """Half of the change in the value and in the score, from θ − move to θ + move, that their slopes do not explain.
+
+    `secant` is half of the score's whole change.
+    """
 
     value: Array
     score: Array
+    secant: Array
 
 
 def _missed(task: Task, u: Array, move: Array) -> Missed:
@@ -37,7 +46,8 @@ def _missed(task: Task, u: Array, move: Array) -> Missed:
         return jax.jvp(value_and_score, (u + t * move,), (move,))
 
     found, slopes = lax.map(at, jnp.asarray(_NODES))
-    return Missed(*((x[-1] - x[0]) / 2 - _WEIGHTS @ slope for x, slope in zip(found, slopes, strict=True)))
+    value, score = ((x[-1] - x[0]) / 2 for x in found)
+    return Missed(value - _WEIGHTS @ slopes[0], score - _WEIGHTS @ slopes[1], score)
 
 
 def _axes(task: Task, solution: Solution) -> Array:
@@ -84,13 +94,30 @@ def check_derivatives(task: Task, solution: Solution) -> tuple[Array, Array]:
     return continuous, right
 
 
-def differenced_share(task: Task, solution: Solution, narrowing: Array | float = 1.0) -> Array:
-    """What automatic derivatives miss of the bread, from differences along the axes of `solution`."""
+def has_spikes(objective: Objective, theta: Array) -> Array:
+    """Whether the curvature sits in far fewer rows than the scores do, as it does for √(e² + 10⁻¹²)."""
+    per_score = measure_units(objective, theta).per_score
+    direction = irregular(len(theta)) * jnp.where(theta == 0, 1.0, jnp.abs(theta))
+
+    def of_part(part: Objective) -> Array:
+        rows = jnp.stack(jax.jvp(lambda at: part.scores(at) * per_score[None, :], (theta,), (direction,)), 1)
+        sizes = jnp.sum(rows**2, 2) ** np.array([[1.0, 0.5]])
+        return jnp.sum(weigh(jnp.stack([sizes, sizes**2], 1), part.weights), 0)
+
+    sums, squares = objective.in_chunks(of_part, len(theta))
+    unit = objective.mass / objective.count
+    by_scores, by_curvature = sums**2 / squares / unit
+    # A kernel would cover about n^(2/3) rows.
+    return ~(by_curvature > _SPIKED * by_scores ** (2 / 3))
+
+
+def differenced_share(task: Task, solution: Solution, plain: Array, spiked: Array, narrowing: Array) -> Array:
+    """What the `plain` bread misses, from differences along the axes of `solution`. If `spiked`, none of it is kept."""
     axes, u = _axes(task, solution), solution.point
     reach = _BANDWIDTH * task.objective.count ** (1 / 6) * narrowing
     moves = jax.vmap(lambda axis: _within_box(task, u, reach * axis), 1)(axes)
-    missed = lax.map(lambda move: _missed(task, u, move).score, moves)
-    natural = task.chart.jacobian(u) @ moves.T
+    found, natural = lax.map(lambda move: _missed(task, u, move), moves), task.chart.jacobian(u) @ moves.T
+    missed = jnp.where(spiked, found.secant + (plain @ natural).T, found.score)
     scale = jnp.linalg.norm(natural, axis=1)
     scale = jnp.where(scale > 0, scale, 1.0)
     share = -missed.T @ jnp.linalg.pinv(natural / scale[:, None], rtol=1e-12) / scale[None, :]

@@ -20,6 +20,8 @@ _TOUCHING = 1e-7
 _ROUNDING = 1e-14
 # If θ can take a length to zero, the shortest of n is about 1/n of the typical one, and almost never this much more.
 _SHORTEST_LENGTH = 20
+# With this share of the rows on a switch, as at a median of 0, the others are too far off to measure a bread.
+_HEAP = 0.2
 
 
 def switches_of(objective: Objective) -> Switches:
@@ -61,9 +63,12 @@ class Pools:
         """From a value for each pool to one for each gap, (1, gaps)."""
         return jnp.asarray(values if self._is_one_each else values[self._of_gaps])[None, :]
 
-    def _sum(self, values: Array | float, weights: Array | None) -> Array:
-        sums = jnp.sum(weigh(jnp.where(self.counted, values, 0.0), weights), 0)
+    def by_pool(self, sums: Array) -> Array:
+        """From a first axis for the gaps to one for the pools."""
         return sums if self._is_one_each else jax.ops.segment_sum(sums, self._of_gaps, int(self._of_gaps.max()) + 1)
+
+    def _sum(self, values: Array | float, weights: Array | None) -> Array:
+        return self.by_pool(jnp.sum(weigh(jnp.where(self.counted, values, 0.0), weights), 0))
 
     def sum(self, values: Array | float) -> Array:
         return self._sum(values, self.weights)
@@ -142,6 +147,13 @@ class Gaps(NamedTuple):
 
     def touching(self, pools: Pools) -> Array:
         return pools.counted & (jnp.abs(self.values) <= self.tolerance(pools))
+
+    def heaped(self, pools: Pools) -> Array:
+        """For each pool, whether a large share of the rows lie on the switch, and none of the others beside it."""
+        relative = jnp.abs(self.values) / pools.spread(pools.mean(jnp.abs(self.values)))
+        on = pools.mean(relative < _TOUCHING)
+        beside = pools.mean((relative >= _TOUCHING) & (relative < 1e3 * _TOUCHING))
+        return (on > _HEAP) & (beside == 0) & switches_of(pools.objective).per_row
 
     def near(self, pools: Pools) -> Array:
         """For each pool, whether rows lie on the switch or on both sides of it."""

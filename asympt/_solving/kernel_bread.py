@@ -1,8 +1,7 @@
 """The share of the bread that sits in kinks, where automatic derivatives see nothing.
 
 If a row's score jumps by Δψ as a gap s(θ, row) passes zero, then −∂Eψ/∂θ includes −E[δ(s)·Δψ·∂s/∂θᵀ]. The
-delta is replaced by a normal kernel (Powell, 1991), wide enough to cover the share of the rows that the
-rule of Hall and Sheather (1988) gives.
+delta is replaced by a kernel (Powell, 1991).
 """
 
 from collections.abc import Callable
@@ -12,73 +11,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy import special
 
 from .._derivatives.sums import weigh
-from .._numerics.linalg import irregular
 from .breaks import Breaks, pull_of_sides
 from .gaps import Gaps, Pools, Units, raw_gaps, switches_of, with_sides
+from .kernel import kernel_at
 from .objective import Objective
 
-# Gaps beyond this many widths of the kernel have no part in it.
-_REACH = 4.0
 # Δψ is the integral of the slope of ψ in the side. One node is exact where ψ is at most quadratic in the sides.
 _CURVED_NODES = 16
+# The share of a switch's pull that other switches may change, without an effect on the errors that would show.
+_ENTANGLED = 1e-3
 
 
 class KinkShare(NamedTuple):
     """`bread` is the kinks' share of it, and `tied` the jump in Σψ that rows with equal gaps would make together.
 
     `near` says for each pool whether rows in which it has any effect lie on the switch or on both sides of it.
+    If the kinks are `beyond_kernel`, as when one lies inside another, `bread` is not to be used.
     """
 
     bread: Array
     tied: Array
     near: Array
-
-
-def _summed(objective: Objective, fn: Callable[..., Array], arrays: tuple[Array, ...], width: int) -> Array:
-    total: Array = objective.scan(lambda *part: (fn(*part), ()), width, *arrays)[0]
-    return total
-
-
-def _mover_counts(pools: Pools, theta: Array) -> Array:
-    """How many parameters move each pool's gaps. A solution passes through as many rows, whatever the density."""
-
-    def of_part(part: Objective, counted: Array) -> Array:
-        mix = irregular(counted.size).reshape(counted.shape)
-        return jnp.abs(jax.jacfwd(lambda at: Pools(part, counted).sum(raw_gaps(part, at)[0] * mix))(theta))
-
-    slopes = _summed(pools.objective, of_part, (pools.counted,), len(theta) * pools.counted.shape[1])
-    return jnp.sum(slopes != 0, 1)
-
-
-def _kernel(pools: Pools, gaps: Gaps, movers: Array) -> tuple[Array, Array]:
-    """Each gap's stand-in for δ(s), and whether it is within the kernel's reach."""
-    n, touching, distance = pools.count + 1e-300, gaps.touching(pools), jnp.where(pools.counted, gaps.values, 0.0)
-    tied = pools.mean(touching)
-    chance = jnp.clip(1 - movers / (n * tied + 1e-300), 0.0, 1.0)
-    counted = jnp.where(touching, pools.spread(chance), 1.0)
-    level = jnp.clip(pools.mean((distance < 0) & ~touching) + tied / 2, 0.5 / n, 1 - 0.5 / n)
-    z = special.ndtri(jnp.where(switches_of(pools.objective).one_sided, 0.5, level))
-    half_width = 1.566 * (1.5 * jnp.exp(-(z**2)) / (2 * np.pi) / (2 * z**2 + 1) / n) ** (1 / 3)
-    wanted = tied * chance + jnp.maximum(1.25 * half_width, jnp.maximum(tied * chance, 2 * movers / n))
-    wanted = jnp.minimum(wanted, tied * chance + 0.7 * (1 - tied))
-
-    def kernel(log_width: Array) -> Array:
-        return counted * jnp.exp(-0.5 * (distance * pools.spread(jnp.exp(-log_width))) ** 2)
-
-    def refine(i: Array, log_width: Array) -> Array:
-        # The share covered grows about as the width does.
-        shortfall = jnp.log(wanted / pools.mean(kernel(log_width)))
-        return log_width + jnp.clip(shortfall, -2.0, 2.0) / (1 + i / 6)
-
-    log_width = lax.fori_loop(0, 12, refine, jnp.log(gaps.scale * wanted * 2))
-    within = pools.counted & (jnp.abs(distance) < pools.spread(_REACH * jnp.exp(log_width)))
-    density = kernel(log_width) * pools.spread(jnp.exp(-log_width)) / np.sqrt(2 * np.pi)
-    # An interpolated row says nothing of the density, so it gets the mean. A cell of few rows then still has some.
-    density = density + (1 - counted) * pools.spread(pools.mean(density))
-    return jnp.where(within, density, 0.0), within
+    beyond_kernel: Array
 
 
 def _tied_rows(pools: Pools, gaps: Gaps, movers: Array) -> Array:
@@ -104,6 +60,40 @@ def _slope_jumps(pools: Pools, gaps: Gaps, pull: Array, density: Array) -> Array
     return jnp.where(usable, jumps, mean(jumps))
 
 
+def _is_entangled(pools: Pools, gaps: Gaps, within: Array, pull_with: Callable[[Array], Array]) -> Array:
+    """Whether a side within the kernel's reach changes the pull of a switch in another place, as in |y − max(0, xβ)|.
+
+    Pools are in one place if their gaps have the same signs throughout, or the opposite ones.
+    """
+    switches = switches_of(pools.objective)
+    if not switches.may_be_entangled:
+        return jnp.array(False)
+    signs = jnp.where(gaps.touching(gaps.pools(pools.objective)), 0.0, jnp.sign(jnp.nan_to_num(gaps.values)))
+    order = np.argsort(switches.pools, kind="stable")
+    rank = np.argsort(order) - np.searchsorted(switches.pools[order], switches.pools)
+    mix = 2 + np.sin(np.arange(1, len(signs) + 1)[:, None] * (rank[None, :] + np.sqrt(2)))
+    marks = jnp.abs(Pools(pools.objective, jnp.ones_like(within)).sum(signs * mix))
+    place = jnp.argmax(jnp.isclose(marks[:, None], marks[None, :], rtol=1e-12, atol=0), 1)
+    together = pull_with(within)
+
+    def differs(bit: Array) -> Array:
+        moved = within & pools.spread((place >> bit) % 2 == 1)
+        change = Pools(pools.objective, moved).sum(jnp.abs(pull_with(moved) - together))
+        return jnp.any(change > _ENTANGLED * pools.sum(jnp.where(within, jnp.abs(together), 0.0)))
+
+    # Any two places differ in some bit of their numbers.
+    return jnp.any(lax.map(differs, jnp.arange((len(marks) - 1).bit_length())))
+
+
+def _is_rounded_off(pools: Pools, gaps: Gaps, movers: Array) -> Array:
+    """Whether a switch only cuts off the tip of a kink, as in √max(e², 10⁻¹²), so that it has no rows beyond it."""
+    switches = switches_of(pools.objective)
+    if not switches.may_be_steep:
+        return jnp.array(False)
+    fewest = pools.count * jnp.minimum(pools.mean(gaps.values < 0), pools.mean(gaps.values > 0))
+    return jnp.any((pools.count > 0) & (fewest < movers + 0.5) & ~switches.one_sided)
+
+
 def kink_share(objective: Objective, theta: Array, gaps: Gaps, breaks: Breaks, units: Units) -> KinkShare:
     switches, maximises = switches_of(objective), objective.program.maximises
 
@@ -111,14 +101,16 @@ def kink_share(objective: Objective, theta: Array, gaps: Gaps, breaks: Breaks, u
         """The sides when θ has gone this share of the way across. Switches in one place then move as one."""
         return jnp.where(rates > 0, share, 1 - share)
 
+    def pull_with(moved: Array) -> Array:
+        return pull_of_sides(objective, theta, jnp.where(moved, part_way(0.3, gaps.rates), gaps.sides), units)
+
     pools = gaps.pools(objective)
     # With every side part of the way, only the data can leave a switch without effect.
-    effect = pull_of_sides(objective, theta, jnp.where(pools.counted, part_way(0.3, gaps.rates), gaps.sides), units)
+    effect = pull_with(pools.counted)
     pools = Pools(objective, pools.counted & ((effect != 0) | gaps.touching(pools)))
     near = gaps.near(pools)
     pools = Pools(objective, pools.counted & pools.spread(near & breaks.kink & switches.per_row))
-    movers = _mover_counts(pools, theta)
-    density, within = lax.stop_gradient(_kernel(pools, gaps, movers))
+    density, within, movers = lax.stop_gradient(kernel_at(pools, gaps, theta))
     curved = switches.curved_in_sides or len(switches.found) > 2
     shares = (np.arange(_CURVED_NODES) + 0.5) / _CURVED_NODES if curved else np.array([0.5])
 
@@ -154,5 +146,6 @@ def kink_share(objective: Objective, theta: Array, gaps: Gaps, breaks: Breaks, u
         return across(jumps, *known)
 
     arrays = density, _tied_rows(pools, gaps, movers), *known
-    sums = _summed(objective, of_part, arrays, 2 * len(theta) * len(switches.pools))
-    return KinkShare(sums[:, :-1], sums[:, -1], near)
+    sums = objective.scan(lambda *part: (of_part(*part), ()), 2 * len(theta) * len(switches.pools), *arrays)[0]
+    beyond = _is_entangled(pools, gaps, within, pull_with) | _is_rounded_off(pools, gaps, movers)
+    return KinkShare(sums[:, :-1], sums[:, -1], near, beyond)

@@ -11,13 +11,13 @@ from jax import Array, lax
 from .._compiling import batching
 from .._numerics.linalg import diagonal
 from .breaks import measure_breaks
-from .differenced_bread import check_derivatives
+from .differenced_bread import check_derivatives, has_spikes
 from .gaps import Gaps, measure_gaps, measure_units, switches_of
 from .goals import MOMENTS
 from .linearisation import linearise
 from .merit import merit_at
 from .newton import approach
-from .ripples import across_ripples, has_ripples, ripple_slack
+from .ripples import MAX_SLACK, across_ripples, has_ripples, ripple_slack
 from .roughness import (
     Roughness,
     at_switches,
@@ -140,6 +140,7 @@ def _assess(
     slack = jnp.minimum(chart.size / objective.count, 1e-2) if thorough else 1e-3 / objective.count
     if has_ripples(objective):
         slack = jnp.where(followed & (not surplus), slack, ripple_slack(objective))
+    slack = jnp.where(found.beyond_kernel, jnp.maximum(slack, MAX_SLACK), slack)
     natural_step = chart.jacobian(u) @ step
     stationary = jnp.all(natural_step**2 <= slack * diagonal(solution.sandwich) + (1e-12 * solution.theta) ** 2)
     if last is not None and not surplus:
@@ -159,6 +160,10 @@ def _assess(
         status = first_status(
             (found.stuck & followed & peak, Status.NOT_REGULAR), (found.stuck, Status.NOT_CONVERGED), (True, status)
         )
+    if last is not None and thorough and switches.in_rows:
+        gaps = measure_gaps(task, solution.theta)
+        tied = followed & jnp.any(gaps.heaped(gaps.pools(objective))) & _is_peak(task, solution.value, last)
+        status = jnp.where(tied & ~estimate_is_valid(status), Status.TIES.value, status)
     u = jnp.where(at_bound, chart.nearest_bound(u), u)
     involved = (at_bound & (status == Status.BOUNDARY.value)).astype(float)
     return solution._replace(theta=chart.natural(u), point=u, status=status, at_bound=at_bound, involved=involved)
@@ -174,17 +179,20 @@ def _finish(
     task: Task, u: Array, at_bound: Array, last: Task | None, followed: Array, active: Array, thorough: bool = False
 ) -> tuple[Solution, Roughness]:
     """Measures the function at `u`, and moves on from there if no path leads to its solution."""
-    inner, opaque = task._replace(free=task.movable & ~at_bound), switches_of(task.objective).opaque
+    inner, switches = task._replace(free=task.movable & ~at_bound), switches_of(task.objective)
 
     def measure(u: Array) -> Roughness:
         theta = task.chart.natural(u)
         found = at_switches(task, theta, active)
-        return by_differences(inner, u, sums_between_switches(task, theta), found, active) if opaque else found
+        # The fast solver passes on whatever calls for differences, unless they may be all that it has.
+        if not (thorough or switches.opaque):
+            return found
+        return by_differences(inner, u, sums_between_switches(task, theta), found, active)
 
-    if has_ripples(task.objective):
+    if has_ripples(task.objective) or (thorough and not task.goal.maximises and switches.may_be_entangled):
         end_of_path = u
         u, found = across_ripples(inner, u, measure)
-        followed &= jnp.all(u == end_of_path) & ~(opaque & found.kinked)
+        followed &= jnp.all(u == end_of_path) & ~(switches.opaque & found.kinked)
     else:
         found = measure(u)
     return _assess(task, u, at_bound, found, last, followed, thorough), found
@@ -200,7 +208,9 @@ def follow_quickly(task: Task, active: Array) -> tuple[Solution, Array]:
 
     u, last = _follow(task, stage, 0.3, 2, ~walls, walls, active)
     solution, found = _finish(task, u, _on_bounds(task, u), last, active, active)
-    return solution, estimate_is_valid(solution.status) & ~jnp.any(solution.at_bound) & ~found.jumps
+    return solution, estimate_is_valid(solution.status) & ~jnp.any(
+        solution.at_bound
+    ) & ~found.jumps & ~found.beyond_kernel
 
 
 def with_breaks(task: Task, smooth: Solution, settled: Array) -> tuple[Solution, Array]:
@@ -208,6 +218,8 @@ def with_breaks(task: Task, smooth: Solution, settled: Array) -> tuple[Solution,
     switches = switches_of(task.objective)
     if switches.opaque:
         settled &= jnp.logical_and(*check_derivatives(task, smooth))
+    if switches.may_be_steep:
+        settled &= ~has_spikes(task.objective, smooth.theta)
     if switches.is_wall.all():
         return smooth, settled
     if not switches.in_rows or (switches.one_sided | ~switches.per_row | switches.is_wall).all():
@@ -218,7 +230,7 @@ def with_breaks(task: Task, smooth: Solution, settled: Array) -> tuple[Solution,
     solution = only_if(
         found.kinked | found.jumps, lambda: _assess(task, smooth.point, smooth.at_bound, found, None, no), smooth
     )
-    return solution, settled & ~found.stuck & estimate_is_valid(solution.status)
+    return solution, settled & ~found.stuck & ~found.beyond_kernel & estimate_is_valid(solution.status)
 
 
 def _off_walls(task: Task, u: Array, walls: Array) -> Array:

@@ -81,6 +81,11 @@ class Objective(Record):
     def meat_weights(self) -> Array | None:
         return self.weights**2 if self.sampling and self.weights is not None else self.weights
 
+    @property
+    def dispersion(self) -> Array | float:
+        """The variance of a true likelihood's score over its information: 1, unless weights are for sampling."""
+        return jnp.sum(self.weights**2) / self.mass if self.sampling and self.weights is not None else 1.0
+
     def is_valid(self) -> Array:
         checks = [jnp.all(jnp.isfinite(column)) for column in self.columns]
         if self.weights is not None:

@@ -21,6 +21,7 @@ from .._inputs.chart import Chart
 from .._inputs.data import MASK, Table
 from .._inputs.domains import Simplex
 from .._inputs.layout import Layout
+from .._jaxprs.thresholds import compares_rounded_data
 from .._smoothness.dependence import Degree
 from .._smoothness.smoothing import smoothed_trace, trace_with_given_sides
 from .._smoothness.switches import Switches, find_switches
@@ -109,6 +110,11 @@ class Program:
             if any(node is not zero for node in ([found.hessian[a, a]] if self.maximises else found.slopes[a])):
                 curved.update(predictor.parameters)
         return len(curved) < self.layout.size
+
+    @functools.cached_property
+    def must_be_compiled(self) -> bool:
+        """NumPy could put a row on the other side of a threshold than the compiled fit did."""
+        return compares_rounded_data(self.trace.jaxpr)
 
     @property
     def maximises(self) -> bool:

@@ -24,6 +24,8 @@ from .solution import Task
 _ROUNDS, _STEPS = 3, 4
 # Patterns of so many points, each about the best so far, with radii as shares of the distance that is allowed.
 _POINTS, _RADII = 48, np.array([0.6, 0.4, 0.2, 0.1, 0.05])
+# The longest Newton step that an estimate among ripples may leave, squared and in standard errors.
+MAX_SLACK = 0.1
 
 
 def has_ripples(objective: Objective) -> bool:
@@ -39,7 +41,7 @@ def ripple_slack(objective: Objective) -> Array:
     """
     if objective.program.goal == MOMENTS:
         return jnp.clip(50 / jnp.sqrt(objective.count), 0.1, 1.0)
-    return jnp.clip(4 * objective.program.chart.size / objective.count, 1e-3, 0.1)
+    return jnp.clip(4 * objective.program.chart.size / objective.count, 1e-3, MAX_SLACK)
 
 
 def _descend(task: Task, u: Array, found: Roughness, last: Array) -> Array:
@@ -93,8 +95,9 @@ def across_ripples(task: Task, u: Array, measure: Callable[[Array], Roughness]) 
 
     def advance(state: tuple[Array, Roughness], k: Array) -> tuple[tuple[Array, Roughness], None]:
         u, found = state
-        u = only_if(found.kinked, lambda: _descend(task, u, found, k == _ROUNDS - 1), u)
-        again = (k == 0) | found.kinked
+        rippled = found.kinked & (has_ripples(task.objective) | found.beyond_kernel)
+        u = only_if(rippled, lambda: _descend(task, u, found, k == _ROUNDS - 1), u)
+        again = (k == 0) | rippled
         return (u, only_if(again, lambda: measure(u), found)), None
 
     return lax.scan(advance, (u, no_roughness(task)), jnp.arange(_ROUNDS))[0]

@@ -11,7 +11,7 @@ from .._compiling import batching
 from .._compiling.staging import is_eager, staged
 from .._numerics.linalg import MAX_INFLATION, diagonal
 from .breaks import measure_breaks
-from .differenced_bread import check_derivatives, differenced_share
+from .differenced_bread import check_derivatives, differenced_share, has_spikes
 from .gaps import measure_gaps, measure_units, switches_of, with_sides
 from .goals import MOMENTS
 from .kernel_bread import kink_share
@@ -26,13 +26,18 @@ T = TypeVar("T")
 _COARSEST_STEP = 1.0
 # Without ties, differences over a third of the distance give about the same bread.
 _NARROWER, _MAX_DISAGREEMENT = 1 / 3, 0.5
+# Differences are taken over the errors that the last ones gave, this many times.
+_REFINEMENTS = 3
+# A bread that differences change by less than this share stands.
+_CONFIRMED = 0.2
 
 
 class Roughness(NamedTuple):
     """`bread` is the share of it that automatic derivatives miss, if the function is `kinked` near the point.
 
     `tied` is the jump in Σψ at the nearest tie, and `no_density` says that differences found a tie. The maximand
-    `jumps` near the point, and the point is `stuck` if it lies on a wall or on a kink in θ alone.
+    `jumps` near the point, and the point is `stuck` if it lies on a wall or on a kink in θ alone. The share
+    of kinks that are `beyond_kernel` has to come from differences.
     """
 
     bread: Array
@@ -41,6 +46,7 @@ class Roughness(NamedTuple):
     no_density: Array
     jumps: Array
     stuck: Array
+    beyond_kernel: Array
 
     @property
     def is_broken(self) -> Array:
@@ -56,7 +62,7 @@ class Roughness(NamedTuple):
 def no_roughness(task: Task) -> Roughness:
     program, no = task.objective.program, jnp.array(False)
     size = program.equation_count, program.layout.size
-    return Roughness(jnp.zeros(size), jnp.zeros(size[0]), no, no, no, no)
+    return Roughness(jnp.zeros(size), jnp.zeros(size[0]), no, no, no, no, no)
 
 
 def only_if(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
@@ -87,10 +93,10 @@ def at_switches(task: Task, theta: Array, active: Array | bool = True) -> Roughn
             return found
 
         def with_share() -> Roughness:
-            bread, tied, near = kink_share(objective, theta, gaps, breaks, units)
+            bread, tied, near, beyond_kernel = kink_share(objective, theta, gaps, breaks, units)
             near &= switches.per_row
             kinked, jumps = jnp.any(near & breaks.kink), jnp.any(near & breaks.jump)
-            return found._replace(bread=bread, tied=tied, kinked=kinked, jumps=jumps)
+            return found._replace(bread=bread, tied=tied, kinked=kinked, jumps=jumps, beyond_kernel=beyond_kernel)
 
         return only_if(active & jnp.any(near & broken & switches.per_row), with_share, found)
 
@@ -119,41 +125,46 @@ def solution_from(task: Task, u: Array, sums: Sums) -> tuple[Solution, Array]:
     return interior_solution(task, u, value_of(task, sums), inverse, variance, status), step
 
 
-def _first_guess(task: Task, solution: Solution, sums: Sums) -> Solution:
-    """Errors to take differences over. Without any curvature, a maximand's meat stands in for its bread."""
+def _first_guess(task: Task, solution: Solution, sums: Sums, usable: Array) -> Solution:
+    """Errors to take differences over. Without a `usable` curvature, a maximand's meat stands in for its bread."""
     if not task.goal.maximises:
         return solution
     theta = solution.theta
     bread = task.objective.meat(theta) / measure_units(task.objective, theta).term
     guess = solution_from(task, solution.point, sums._replace(bread=bread))[0]
-    return batching.choose(solution.status == Status.OK.value, solution, guess)
+    return batching.choose(usable & (solution.status == Status.OK.value), solution, guess)
 
 
 def by_differences(task: Task, u: Array, sums: Sums, found: Roughness, active: Array | bool = True) -> Roughness:
-    """`found`, unless the function has operations that are not understood and its derivatives fail their check.
+    """`found`, unless the derivatives fail their check, the curvature has spikes, or no kernel serves the kinks.
 
     `sums` are those at `u`, with no share for kinks.
     """
-    if not switches_of(task.objective).opaque:
+    switches, no = switches_of(task.objective), jnp.array(False)
+    if not switches.may_need_differences:
         return found
     known = solution_from(task, u, sums._replace(bread=sums.bread + found.bread))[0]
-    continuous, right = check_derivatives(task, _first_guess(task, known, sums))
+    spiked = ~found.kinked & has_spikes(task.objective, known.theta) if switches.may_be_steep else no
+    guess = _first_guess(task, known, sums, ~(spiked | found.beyond_kernel))
+    continuous, right = check_derivatives(task, guess) if switches.opaque else (~no, ~no)
 
     def differenced() -> Roughness:
         def refine(state: tuple[Solution, Array], narrowing: Array) -> tuple[tuple[Solution, Array], Array]:
-            share = differenced_share(task, state[0], narrowing)
+            share = differenced_share(task, state[0], sums.bread, spiked, narrowing)
             better = solution_from(task, u, sums._replace(bread=sums.bread + share))[0]
             usable = (better.status == Status.OK.value) & (narrowing == 1)
             return batching.choose(usable, (better, share), state), share
 
-        start = _first_guess(task, known, sums), jnp.zeros_like(found.bread)
-        (solution, share), shares = lax.scan(refine, start, jnp.array([1.0, 1.0, 1.0, _NARROWER]))
-        disagreement = jnp.abs(diagonal(solution.inverse_bread @ (shares[-1] - share)))
-        return found._replace(
-            bread=share, kinked=jnp.array(True), no_density=~jnp.all(disagreement < _MAX_DISAGREEMENT)
-        )
+        narrowings = jnp.array([1.0] * _REFINEMENTS + [_NARROWER])
+        (solution, share), shares = lax.scan(refine, (guess, jnp.zeros_like(found.bread)), narrowings)
+        size = lambda bread: jnp.max(jnp.abs(diagonal(solution.inverse_bread @ bread)))
+        # Where the switches are known, so are the ties, and the noise of the narrower differences would mislead.
+        no_density = ~found.beyond_kernel & ~(size(shares[-1] - share) < _MAX_DISAGREEMENT)
+        measured = found._replace(bread=share, kinked=~no, no_density=no_density)
+        # A row of high leverage is a spike too, but differences confirm its curvature.
+        return batching.choose(right & spiked & (size(share) < _CONFIRMED), found, measured)
 
-    found = only_if(active & ~right & ~found.stuck, differenced, found)
+    found = only_if(active & (~right | spiked | found.beyond_kernel) & ~found.stuck, differenced, found)
     return found._replace(jumps=found.jumps | (active & ~continuous))
 
 

@@ -54,7 +54,7 @@ _MESSAGES = {
     "Mind the sign: the function is maximised.",
     Status.NO_ROOT: "No root of the equations was found. Check that one exists, or try another `init`.",
     Status.NOT_IDENTIFIED: "The parameters are not identified: some combination of them has no effect. Remove a "
-    "redundant column or parameter, or hold one with `fixed`.",
+    "redundant column or parameter, or hold one with `fixed`. Centre a column whose spread is tiny beside its mean.",
     Status.INDEFINITE: "The information is singular or not positive definite, so there is no valid step. Use a "
     "better `init`, or information='expected'.",
     Status.OUTSIDE_DOMAIN: "The step landed outside the parameters' domain. Use a better `init`.",

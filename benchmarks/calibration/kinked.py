@@ -83,6 +83,8 @@ def _laplace_moving_average(theta, series):
     return lax.scan(advance, 0.0, series)[1]
 
 
+_GROUPS = np.column_stack([np.ones(2000), np.arange(2000) < 200])
+
 DESIGNS = {
     "median": Design(
         "Median regression, ready model, n = 1,000",
@@ -92,6 +94,29 @@ DESIGNS = {
         {"sandwich": None, "Ker": ap.models.Ker(), "Nid": ap.models.Nid()},
         LOOSE,
         conventions=["Ker"],
+    ),
+    "median-groups": Design(
+        "Median regression, a tenth of the rows 50 times as noisy, n = 2,000",
+        lambda key: {"x": _GROUPS, "y": jax.random.normal(key, (2000,)) * (1 + 49 * _GROUPS[:, 1])},
+        written(ap.Criterion(lambda b, row: -jnp.abs(residual(b, row))), np.zeros(2)),
+        np.zeros(2),
+        tolerance=LOOSE,
+    ),
+    "censored-median": Design(
+        "Powell's censored median regression, n = 1,000",
+        regression(1000, lambda key, x: jnp.maximum(x @ BETA[:2] + noise(key, x), 0.0), 1),
+        written(ap.Criterion(lambda b, row: -jnp.abs(row["y"] - jnp.maximum(row["x"] @ b, 0.0))), np.full(2, 0.7)),
+        BETA[:2],
+        tolerance=LOOSE,
+        effort=0.2,
+    ),
+    "rounded-median": Design(
+        "Median by `sqrt(e**2 + 1e-12)`, n = 1,000",
+        lambda key: jax.random.normal(key, (1000,)),
+        written(ap.Criterion(lambda m, y: -jnp.sqrt((y - m) ** 2 + 1e-12)), 0.1),
+        0.0,
+        tolerance=LOOSE,
+        effort=0.5,
     ),
     "quantile-sqrt": _quantile("Quantile 0.75 by `sqrt(e**2)`", 0.75, lambda e: jnp.sqrt(e**2) + 0.5 * e),
     "quantile-cond": _quantile(

@@ -1,5 +1,7 @@
 """Our faster versions of JAX's functions, which large arrays get, must not show in a result."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,11 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from asympt._compiling import elementary, tuning
+from asympt._compiling import elementary, staging, tuning
 from asympt._compiling.rewriting import for_device
-from asympt._compiling.staging import staged
 from asympt._jaxprs.interpreter import equations
+
+staged = functools.partial(staging.staged, compile_at_once=True)
 
 ROUND = np.concatenate([np.arange(1.0, 2001), 10.0 ** np.arange(-20, 23), 2.0 ** np.arange(-30, 60)])
 

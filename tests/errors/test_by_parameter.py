@@ -121,3 +121,15 @@ def test_criteria_with_sampling_weights():
     for scale in (1.0, 1e5):
         fit = ap.fit(model, Y, 0.0, weights=ap.Sampling(scale * w))
         assert_allclose([fit.aic, fit.bic, fit.tic], deviance + np.array([2, np.log(n), 2 * effective]))
+
+
+@pytest.mark.parametrize("cov", ["observed", "opg"])
+def test_model_based_errors_do_not_depend_on_the_scale_of_sampling_weights(cov):
+    w = np.random.default_rng(1).uniform(1, 3, N)
+    fit = ap.fit(ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2), Y, 0.0, weights=ap.Sampling(1e4 * w), cov=cov)
+    # A weighted mean of standard normals has the variance Σw²/(Σw)².
+    variance, squares = w @ w / w.sum() ** 2, np.average((Y - fit.params) ** 2, weights=w**2)
+    assert_allclose(fit.se**2, variance if cov == "observed" else variance / squares)
+    assert_allclose(ap.lr_test(fit, {"theta": 0.1}).statistic, (fit.params - 0.1) ** 2 / variance)
+    if cov == "observed":
+        assert_allclose(ap.score_test(fit, {"theta": 0.1}).statistic, (fit.params - 0.1) ** 2 / variance)

@@ -13,6 +13,7 @@ from asympt._fitting.inputs import read_inputs
 N = 120
 RNG = np.random.default_rng(0)
 DATA = {"x": RNG.normal(size=N), "event": 1.0 * (RNG.random(N) < 0.6), "set": np.arange(N) // 5}
+DATA["noise"] = RNG.normal(size=(N, 4)) / 2
 
 
 def risk_sets(b, d, sets=1):
@@ -38,6 +39,10 @@ def neighbours(b, d):
         (lambda b, d: risk_sets(b, d, N // 5), ap.Cluster("set"), Coupling.NONE),
         (neighbours, "sandwich", Coupling.BOTH_SIDES),
         (lambda b, d: -((d["x"] - b) ** 2).reshape(3, -1).sum(1), "sandwich", Coupling.FEW_TERMS),
+        (lambda b, d: -((d["x"][1:] - d["x"].mean() - b - 0.2 * d["x"][:-1]) ** 2), "hc1", Coupling.SAMPLE_STATISTIC),
+        (lambda b, d: -((d["x"] - d["x"].min() - b) ** 2), "sandwich", Coupling.SAMPLE_STATISTIC),
+        (lambda b, d: -((d["x"][:, None] + d["noise"] - b) ** 2).ravel(), "sandwich", Coupling.TERMS_OF_ONE_ROW),
+        (lambda b, d: -((d["noise"] - 0.3 + b) ** 2).T.ravel(), "sandwich", Coupling.NONE),
     ],
 )
 def test_what_the_terms_allow(terms, cov, found):

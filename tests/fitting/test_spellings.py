@@ -146,6 +146,43 @@ def test_ties_withhold_the_errors_where_they_matter(digits, status):
     assert fit.status == status and fit.ok and np.isnan(fit.se).all() == (status == ap.Status.TIES)
 
 
+def mean_log_ratio_is_zero(errors, truth):
+    """Each error is itself an estimate. Their mean is judged by its own standard error, and none may be wild."""
+    logs = np.log(np.array(errors) / truth)
+    return np.all(np.abs(logs.mean(0)) < 3.5 * scipy.stats.sem(logs)) and np.abs(logs).max() < np.log(2)
+
+
+def test_a_group_that_is_far_noisier_than_the_rest():
+    x = np.c_[np.ones(N), np.arange(N) < 151]
+    samples = [rng.normal(size=N) * (1 + 199 * x[:, 1]) for rng in map(np.random.default_rng, range(20))]
+    fits = [ap.fit(regression(CHECK_LOSSES["indicator"]), {"x": x, "y": y}, np.zeros(2)) for y in samples]
+    each = np.sqrt(TAU * (1 - TAU)) / stats.norm.pdf(stats.norm.ppf(TAU))
+    assert mean_log_ratio_is_zero([fit.se for fit in fits], each * np.sqrt([1 / 350, 1 / 350 + 200**2 / 151]))
+
+
+def test_a_kink_inside_another():
+    line = ap.Criterion(lambda b, row: -abs(row["y"] - b[0] - b[1] * jnp.maximum(row["x"] - b[2], 0)))
+    x = np.linspace(0, 10, 700)
+    samples = [np.maximum(x - 5, 0) + rng.normal(size=700) for rng in map(np.random.default_rng, range(10))]
+    slopes = np.c_[np.ones(700), np.maximum(x - 5, 0), x > 5]
+    truth = np.sqrt(np.pi / 2 * np.diag(np.linalg.inv(slopes.T @ slopes)))
+    assert mean_log_ratio_is_zero([ap.fit(line, {"x": x, "y": y}, [0.1, 0.9, 4.5]).se for y in samples], truth)
+
+
+def test_a_kink_that_is_rounded_too_finely_to_matter():
+    median = ap.Criterion(lambda m, y: -jnp.sqrt((y - m) ** 2 + 1e-12))
+    samples = [rng.normal(size=N) for rng in map(np.random.default_rng, range(10))]
+    assert mean_log_ratio_is_zero([ap.fit(median, y, np.median(y)).se for y in samples], np.sqrt(np.pi / 2 / N))
+
+
+@pytest.mark.filterwarnings("ignore::asympt.FitWarning")
+def test_a_quantile_at_a_heap_of_zeros_is_valid_without_errors():
+    data = {"x": np.c_[np.ones(N), np.arange(N) % 2], "y": np.random.default_rng(0).poisson(0.1, N)}
+    fit = ap.fit(regression(CHECK_LOSSES["indicator"]), data, np.ones(2))
+    assert fit.status == ap.Status.TIES
+    assert_allclose(fit.params, 0, atol=1e-9)
+
+
 def test_a_kink_before_a_loop_of_unknown_length():
     def root(a):
         # The test is carried in the state. `vmap` evaluates it twice, and two roundings that disagree would never end.

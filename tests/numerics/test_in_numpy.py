@@ -101,6 +101,14 @@ def test_long_loops_large_arrays_and_random_draws_are_compiled_at_once(compiled)
     assert len(compiled) == 3
 
 
+def test_a_threshold_on_rounded_data_is_met_in_the_same_way_by_a_fit_and_its_tests():
+    """XLA divides by a constant through its reciprocal, and 49·(1/49) is less than 1."""
+    data = {"t": np.repeat([1.0, 49.0, 60.0], 10), "y": RNG.normal(size=30)}
+    model = ap.Model(lambda b, row: -0.5 * (row["y"] - b * jnp.floor(row["t"] / 49)) ** 2)
+    fit = ap.fit(model, data, 0.0)
+    assert_allclose(ap.lr_test(fit, {"theta": 1.0}).statistic, ((fit.params - 1) / fit.se) ** 2)
+
+
 def test_a_result_does_not_change_with_its_argument():
     x = np.zeros(3)
     found = staging.staged(lambda x: x[::-1].reshape(3, 1))(x)

@@ -1,5 +1,7 @@
 """The substitutions and compiler options change no function by more than rounding."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,9 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import asympt as ap
-from asympt._compiling.staging import staged
+from asympt._compiling import staging
+
+staged = functools.partial(staging.staged, compile_at_once=True)
 
 RNG = np.random.default_rng(0)
 SIZE = 2**14
