@@ -233,13 +233,18 @@ class MaskOfPadding(Column):
 class PaddedGroups(dict[Any, Any]):
     """The columns of groups that differ in size. The type is how a function's checks know that there is padding."""
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    # No group is smaller. It is the size of the smallest, unless the mask is traced.
+    shortest = 1
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[Any, ...], int]]:
         keys = tuple(sorted(self, key=str))
-        return [(jax.tree_util.DictKey(key), self[key]) for key in keys], keys
+        return [(jax.tree_util.DictKey(key), self[key]) for key in keys], (keys, self.shortest)
 
     @classmethod
-    def tree_unflatten(cls, keys: tuple[Any, ...], values: Iterable[Any]) -> "PaddedGroups":
-        return cls(zip(keys, values, strict=True))
+    def tree_unflatten(cls, structure: tuple[tuple[Any, ...], int], values: Iterable[Any]) -> "PaddedGroups":
+        groups = cls(zip(structure[0], values, strict=True))
+        groups.shortest = structure[1]
+        return groups
 
 
 def _frame_columns(frame: Any) -> dict[Any, Any]:
@@ -424,6 +429,8 @@ def as_table(data: DataLike) -> Table:
         )
     if isinstance(data, dict) and isinstance(data.get(MASK), MaskOfPadding):
         data = PaddedGroups(data)
+        if not data[MASK].traced:
+            data.shortest = int(np.min(np.sum(data[MASK].source, 1)))
     if type(data) is dict and len({isinstance(key, str) for key in data}) > 1:
         # JAX sorts the keys of a plain dict, and names cannot be sorted among numbers.
         data = OrderedDict(data)

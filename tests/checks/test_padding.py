@@ -65,3 +65,56 @@ def test_every_batch_is_checked():
         ap.fit_batches(level, [even, PANEL], np.zeros(2))
     with pytest.raises(ValueError, match=r"In batch 1: .* past the end of an array of 2 numbers, in row 1\."):
         ap.fit_batches(level, [even, ap.Grouped({"y": Y[:6], "k": np.arange(6) // 2}, np.arange(6) // 3)], np.zeros(2))
+
+
+def with_time_effects(size, effects=lambda a: a):
+    def logpdf(t, row):
+        e = row["mask"] * (row["y"] - effects(t["a"]))
+        return -0.5 * e @ e * jnp.exp(-t["log_variance"]) - 0.5 * size(row) * t["log_variance"]
+
+    return ap.Model(logpdf), {"a": np.zeros(3), "log_variance": 0.0}
+
+
+def normal(diagonal):
+    def logpdf(t, row):
+        variance = jnp.diag(diagonal(row["mask"], jnp.exp(t[1])))
+        return jax.scipy.stats.multivariate_normal.logpdf(row["mask"] * (row["y"] - t[0]), 0 * row["y"], variance)
+
+    return ap.Model(logpdf), np.zeros(2)
+
+
+def of_groups(statistic):
+    return ap.LeastSquares(lambda t, row: statistic(row) - t), 0.0
+
+
+COUNTED = {
+    "len beside time effects": with_time_effects(lambda row: len(row["y"])),
+    "a diagonal of fixed size": normal(lambda mask, variance: variance * jnp.ones(3) + 0 * mask),
+    "zeros in a softmax": (ap.Model(lambda t, r: jax.nn.log_softmax(r["mask"] * t * (r["y"] + jnp.arange(3)))[0]), 0.0),
+    "minimum": of_groups(lambda row: jnp.min(row["mask"] * jnp.exp(row["y"]))),
+    "maximum": of_groups(lambda row: jnp.max(row["mask"] * row["y"])),
+    "last": of_groups(lambda row: (row["mask"] * row["y"])[-1]),
+    "second, without the mask": of_groups(lambda row: row["y"][:2].sum()),
+}
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_padding_is_found_where_one_more_cell_changes_nothing_or_cannot_be_had(name):
+    problem, init = COUNTED[name]
+    with pytest.raises(ValueError, match="The groups differ in size"):
+        ap.fit(problem, PANEL, init)
+
+
+def test_functions_that_only_seem_to_depend_on_the_padding():
+    def estimate(problem, init, data=PANEL):
+        return jax.tree.leaves(ap.fit(problem, data, init).params)
+
+    assert_allclose(estimate(*normal(lambda mask, v: jnp.where(mask, v, 1.0))), [[Y.mean(), np.log(Y.var())]])
+    assert_allclose(estimate(*of_groups(lambda row: row["y"].max())), np.mean([Y[g == IDS].max() for g in range(6)]))
+    last = np.cumsum(np.bincount(IDS)) - 1
+    named = ap.Grouped({"y": Y, "last": np.bincount(IDS)[IDS] - 1}, IDS)
+    assert_allclose(estimate(*of_groups(lambda r: (r["mask"] * r["y"])[r["last"][0]]), named), Y[last].mean())
+    # The effects are relative to their mean, so a parameter for one more position would change them all.
+    problem, init = with_time_effects(lambda row: row["mask"].sum(), lambda a: a - a.mean() / 2)
+    means = np.array([Y[np.arange(14) - np.searchsorted(IDS, IDS) == t].mean() for t in range(3)])
+    assert_allclose(estimate(problem, init)[0], means + means.mean())
