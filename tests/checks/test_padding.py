@@ -75,9 +75,9 @@ def with_time_effects(size, effects=lambda a: a):
     return ap.Model(logpdf), {"a": np.zeros(3), "log_variance": 0.0}
 
 
-def normal(diagonal):
+def normal(covariance):
     def logpdf(t, row):
-        variance = jnp.diag(diagonal(row["mask"], jnp.exp(t[1])))
+        variance = covariance(row["mask"], jnp.exp(t[1]))
         return jax.scipy.stats.multivariate_normal.logpdf(row["mask"] * (row["y"] - t[0]), 0 * row["y"], variance)
 
     return ap.Model(logpdf), np.zeros(2)
@@ -89,7 +89,7 @@ def of_groups(statistic):
 
 COUNTED = {
     "len beside time effects": with_time_effects(lambda row: len(row["y"])),
-    "a diagonal of fixed size": normal(lambda mask, variance: variance * jnp.ones(3) + 0 * mask),
+    "a diagonal of fixed size": normal(lambda mask, v: v * jnp.eye(3) + jnp.outer(mask, mask)),
     "zeros in a softmax": (ap.Model(lambda t, r: jax.nn.log_softmax(r["mask"] * t * (r["y"] + jnp.arange(3)))[0]), 0.0),
     "minimum": of_groups(lambda row: jnp.min(row["mask"] * jnp.exp(row["y"]))),
     "maximum": of_groups(lambda row: jnp.max(row["mask"] * row["y"])),
@@ -109,7 +109,7 @@ def test_functions_that_only_seem_to_depend_on_the_padding():
     def estimate(problem, init, data=PANEL):
         return jax.tree.leaves(ap.fit(problem, data, init).params)
 
-    assert_allclose(estimate(*normal(lambda mask, v: jnp.where(mask, v, 1.0))), [[Y.mean(), np.log(Y.var())]])
+    assert_allclose(estimate(*normal(lambda mask, v: jnp.diag(jnp.where(mask, v, 1.0)))), [[Y.mean(), np.log(Y.var())]])
     assert_allclose(estimate(*of_groups(lambda row: row["y"].max())), np.mean([Y[g == IDS].max() for g in range(6)]))
     last = np.cumsum(np.bincount(IDS)) - 1
     named = ap.Grouped({"y": Y, "last": np.bincount(IDS)[IDS] - 1}, IDS)
