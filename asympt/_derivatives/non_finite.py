@@ -14,6 +14,7 @@ from .._jaxprs.elementwise import MOVES
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret
 from .._numerics.linalg import irregular
 
+_GROWING = ("exp", "expm1", "exp2", "sinh", "cosh")
 _CAUSES = {
     "log": "the log of a number that is not positive",
     "log1p": "log1p of a number that is not above -1",
@@ -22,14 +23,18 @@ _CAUSES = {
     "div": "a division by zero",
     "integer_pow": "a division by zero, or a power that overflows",
     "pow": "a power of a negative number or of zero, or one that overflows",
-    "exp": "an overflow of exp",
+    **{name: f"an overflow of {name}" for name in _GROWING},
+    "gather": "an index past the end of its array, as when codes count from 1 and not from 0",
     "lgamma": "the gamma function at zero or a negative whole number",
     "cholesky": "a matrix that is not positive definite",
-    "select_n": "a value outside the function's range",
+    "select_n": "a value outside the function's range, or an observation outside the support",
 }
 _CAUSES_IN_DERIVATIVES = {"sqrt": "the square root of zero", "pow": "a power of zero"}
 _ARITHMETIC = MOVES | {"add", "sub", "neg", "mul", "div", "sqrt", "pow", "square", "integer_pow", "stop_gradient"}
 _ARITHMETIC |= {"dot_general", "reduce_sum", "convert_element_type"}
+# For operations that choose among values, the position of the operand that decides.
+_CHOOSER = {"select_n": 0, "gather": 1}
+_PASSES_ON = (MOVES | {"convert_element_type"}) - {"select_n"}
 
 
 class Fault(NamedTuple):
@@ -42,6 +47,7 @@ class Fault(NamedTuple):
     words: str
     moving: bool
     operands: list[np.ndarray]
+    overflows: bool = False
 
 
 class _Value(NamedTuple):
@@ -89,21 +95,24 @@ def _run(jaxpr: AnyJaxpr, args: Sequence[_Value], line: str) -> list[_Value]:
         moving = any(value.moving for value in values)
         plain = all(value.plain for value in values) and (name in _ARITHMETIC or not moving)
         if inherited and name == "select_n" and values[0].moving:
-            inherited = Fault(inherited.words, True, [])
+            inherited = inherited._replace(moving=True, operands=[])
 
         def result(array: Any, *derivatives: Any) -> _Value:
             bad = ~np.isfinite(np.array([array, *derivatives])) if _is_float(array) else np.zeros(1, bool)
             if inherited or not bad.any():
                 return _Value(array, moving, derivatives, inherited if bad.any() else None, plain)
+            if name in _PASSES_ON and any(_is_float(v.array) and not np.isfinite(v.array).all() for v in values):
+                # A constant such as -inf is no fault until it is chosen, or computed with.
+                return _Value(array, moving, derivatives, None, plain)
             called = eqn.params["name"] if name == "custom_jvp_call" else name
             words = (_CAUSES if bad[0].any() else _CAUSES_IN_DERIVATIVES).get(name, f"`{called}`")
             words += f", at {here}" if here else ""
-            if name == "select_n":
+            if name in _CHOOSER:
                 # A condition may hold for many θ and still not for all.
-                return _Value(array, moving, derivatives, Fault(words, values[0].moving, []), plain)
+                return _Value(array, moving, derivatives, Fault(words, values[_CHOOSER[name]].moving, []), plain)
             operands = [np.asarray(value.array) for value in values if value.moving and value.plain]
             failed = [x[bad.any(0)] if x.shape == bad.shape[1:] else x for x in operands]
-            return _Value(array, moving, derivatives, Fault(words, moving, failed), plain)
+            return _Value(array, moving, derivatives, Fault(words, moving, failed, name in _GROWING), plain)
 
         return [result(*found) for found in _with_derivatives(eqn, values)]
 

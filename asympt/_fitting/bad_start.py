@@ -54,6 +54,11 @@ def explain_bad_start(task: Task, role: str, count: int) -> str:
         everywhere = _is_same(fault, _fault_in(objective, chart.natural(jnp.asarray(other)), row, in_derivatives))
     what = f"The {role} is finite, but its derivatives are not" if in_derivatives else f"The {role} is not finite"
     cause = "" if fault is None else f" The likely cause is {fault.words}."
+    if in_derivatives and fault is not None and fault.overflows:
+        return (
+            f"{what} in {list_rows(bad)}.{cause} If a huge number there stands for no limit, give those rows their "
+            "limiting value with jnp.where. Otherwise rescale the data, or start where the argument is smaller."
+        )
     if everywhere:
         return f"{what} in {list_rows(bad)}.{cause} Another start will not help: correct those rows or the function."
     advice = "away from that point" if in_derivatives else "under which every row is possible"

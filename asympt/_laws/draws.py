@@ -157,7 +157,7 @@ def _draw_by_sampler(sampler: Sampler, theta: Array, given: Given, key: Array, n
 draw_by_sampler = staged(_draw_by_sampler, compile_at_once=True)
 
 
-def _spoilt(failed: Array, y: Array) -> Array:
+def _spoilt(failed: Array | bool, y: Array) -> Array:
     """Draws that show it if they have `failed`. Booleans cannot."""
     return y if y.dtype == bool else jnp.where(failed, np.nan if y.dtype.kind == "f" else NOT_A_COUNT, y)
 

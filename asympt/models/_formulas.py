@@ -101,7 +101,7 @@ def _python_code(parsed: Any) -> Iterator[str]:
 
 
 def _with_flags_typed(source: "pd.DataFrame", parsed: Any) -> "pd.DataFrame":
-    flags = [name for name, cells in source.items() if cells.dtype.kind in "bif" and cells.isin([0, 1]).all()]
+    flags = [str(name) for name, cells in source.items() if cells.dtype.kind in "bif" and cells.isin([0, 1]).all()]
     return source.astype(types_for_flags(_python_code(parsed), flags)) if flags else source
 
 
@@ -160,8 +160,8 @@ def _evaluated(formula: str, table: Table, intercept: bool, context: Mapping[str
         )
     made = {key: _gathered(key, side, intercept) for key, side in zip("xz", sides, strict=False)}
     # The response keeps the index, against which weights and cluster ids are checked.
-    y = np.asarray(matrices.lhs, float)[:, 0]
-    y = y if index is None else pd.Series(y, index)
+    values = np.asarray(matrices.lhs, float)[:, 0]
+    y = values if index is None else pd.Series(values, index)
     response = Column(matrices.lhs.model_spec.column_names[0], y, (table.n,), coding=_coding(matrices.lhs))
     return {"y": response, **made}
 

@@ -131,3 +131,20 @@ def test_a_transform_may_pick_only_elements_that_exist():
     assert estimate.transform(lambda t: t[np.array([1, -1])]).params.tolist() == [1.5, 4.0]
     with pytest.raises(ValueError, match="past the end of an array of 4"):
         estimate.transform(lambda t: t[np.array([1, 4])])
+
+
+@pytest.mark.parametrize(
+    ("logpdf", "y", "match"),
+    [
+        (
+            lambda p, y: jnp.take(jnp.log(jnp.array([p, 1 - p])), y),
+            [1, 2],
+            "codes count from 1.*Another start will not",
+        ),
+        (lambda p, y: jax.scipy.stats.bernoulli.logpmf(y, p), [1, 2], "outside the support.*Another start will not"),
+        (lambda p, y: jnp.log(1 - jnp.exp(-jnp.expm1(p * y))), [1, 1e10], "overflow of expm1.*stands for no limit"),
+    ],
+)
+def test_a_fault_of_the_data_is_not_blamed_on_the_start(logpdf, y, match):
+    with pytest.raises(ValueError, match=f"in row 1.*{match}"):
+        ap.fit(ap.Model(logpdf), y, 0.5)
