@@ -21,6 +21,7 @@ from .._functions.normal import log_ndtr
 from .._functions.stable import above, smooth, within
 from .._inputs.aliases import FlatParams
 from .._jaxprs import origins
+from .._jaxprs.authors import rule_calls_outside
 from .._jaxprs.bodies import bodies, with_bodies
 from .._jaxprs.calls import plain_call
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret, opened
@@ -45,6 +46,11 @@ _TOTAL_TOLERANCE = 1e-6
 def _nan_below(x: Array, limit: Array | float) -> Array:
     """0, or NaN for an x below `limit`, to be added to a function that has no meaning there."""
     return jnp.where(above(jnp.asarray(limit), x), np.nan, 0.0)
+
+
+def _nan_outside(x: Array, lowest: float, highest: float) -> Array:
+    x = x + _nan_below(x, lowest)
+    return x if highest == np.inf else x + _nan_below(-x, -highest)
 
 
 @smooth
@@ -98,7 +104,7 @@ def _whole_calls(jaxpr: AnyJaxpr) -> dict[int, tuple[Callable[..., Array], Jaxpr
 
 def _may_change(eqn: JaxprEqn) -> bool:
     """Whether the equation or one inside it is of a kind that is replaced."""
-    if eqn.primitive.name in ("custom_vjp_call", "while"):
+    if eqn.primitive.name in ("custom_vjp_call", "while") or rule_calls_outside(eqn):
         return True
     if eqn.primitive.name in ("custom_jvp_call", "lgamma", *_LOG_OF_INCOMPLETE):
         patterns = [[True] * len(eqn.invars), [False, True][-len(eqn.invars) :]]
@@ -109,7 +115,7 @@ def _may_change(eqn: JaxprEqn) -> bool:
 
 
 def _needs_rewriting(jaxpr: AnyJaxpr) -> bool:
-    return bool(_whole_calls(jaxpr)) or any(map(_may_change, opened(jaxpr).eqns))
+    return bool(_whole_calls(jaxpr) or origins.unchecked_ranges(jaxpr)) or any(map(_may_change, opened(jaxpr).eqns))
 
 
 class _Value(NamedTuple):
@@ -127,9 +133,11 @@ class _Rewriter:
         return [value.array for value in self._call(jaxpr, list(map(_Value, args, moving)), locate=True)]
 
     def _call(self, jaxpr: AnyJaxpr, args: Sequence[_Value], locate: bool = False) -> list[_Value]:
-        calls, operands = _whole_calls(jaxpr), {}
+        calls, ranges, operands = _whole_calls(jaxpr), origins.unchecked_ranges(jaxpr), {}
 
         def rule(eqn: JaxprEqn, values: list[_Value]) -> list[_Value]:
+            if id(eqn) in ranges and values[0].moving:
+                values = [_Value(_nan_outside(values[0].array, *ranges[id(eqn)]), True), *values[1:]]
             operands[id(eqn)] = values
             if id(eqn) not in calls:
                 return self._step(eqn, values)
@@ -160,6 +168,8 @@ class _Rewriter:
             self._in_solver = outside
         elif name == "custom_vjp_call":
             results = self._reverse_only(eqn, args, moving)
+        elif rule_calls_outside(eqn):
+            results = _with_way(eqn, WAYS[-1])(*args)
         elif (ours := _replacement(eqn, moving)) is not None:
             results = [ours(*args)]
         else:
@@ -167,11 +177,15 @@ class _Rewriter:
         return [_Value(x, any(moving) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)) for x in results]
 
     def _reverse_only(self, eqn: JaxprEqn, args: list[Any], moving: list[bool]) -> list[Any]:
-        wrap = lambda way: with_forward_mode(functools.partial(bind, eqn), way, functools.partial(_rerun, way))
+        wrap = functools.partial(_with_way, eqn)
         if self._way is not None:
             return wrap(self._way)(*args)
         usable = (way for way in WAYS[:-1] if has_second_derivatives(wrap(way), args, moving))
         return wrap(next(usable, WAYS[-1]))(*args)
+
+
+def _with_way(eqn: JaxprEqn, way: Way) -> Function:
+    return with_forward_mode(functools.partial(bind, eqn), way, functools.partial(_rerun, way))
 
 
 def _rerun(way: Way, fn: Function, args: Sequence[Array]) -> list[Array]:

@@ -1,14 +1,16 @@
 """Who wrote a part of a trace: the user, or a library whose ways are known."""
 
+import itertools
 import os
 import weakref
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from .digest import is_staged
-from .interpreter import AnyJaxpr, opened
-from .rules import EQUINOX, RULE_PARAMS, RULE_STEPS, has_fixed_rule, is_wrapped_rule, rule_source
+from .interpreter import AnyJaxpr, equations, opened
+from .rules import RULE_PARAMS, RULE_STEPS, has_fixed_rule, rule_source, traced_rule
 
 _JAX = os.path.join(os.path.dirname(jax.__file__), "")
 # The rest of JAX, such as `odeint`, takes functions that may leave no equation of their own.
@@ -17,19 +19,19 @@ _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 # These write derivative rules, and stop gradients, only in ways that leave the derivative that of the value.
 _CAREFUL_LIBRARIES = ("diffrax", "distreqx", "equinox", "lineax", "numpyro", "optax", "optimistix")
 
-# Python's own wrappers, which stand between the frames of any library.
-_WRAPPERS = ("contextlib.py", "functools.py")
+# These only pass calls on, between the frames of any library.
+_WRAPPERS = ("contextlib.py", "functools.py", *(os.path.join(_JAX_CORE, name) for name in ("tree.py", "tree_util.py")))
+
+
+def _frames(eqn: JaxprEqn) -> list[Any]:
+    """The frames that made the equation, innermost first, as far as the start of its own trace."""
+    frames: list[Any] = [] if eqn.source_info.traceback is None else eqn.source_info.traceback.frames
+    own = itertools.takewhile(lambda frame: "trace_to_jaxpr" not in frame.function_name, frames)
+    return [frame for frame in own if not frame.file_name.endswith(_WRAPPERS)]
 
 
 def _files(eqn: JaxprEqn) -> list[str]:
-    """The files whose code made the equation, innermost first, as far as the start of its own trace."""
-    files = []
-    for frame in [] if eqn.source_info.traceback is None else eqn.source_info.traceback.frames:
-        if "trace_to_jaxpr" in frame.function_name:
-            break
-        if not frame.file_name.endswith(_WRAPPERS):
-            files.append(frame.file_name)
-    return files
+    return [frame.file_name for frame in _frames(eqn)]
 
 
 def _is_foreign(file: str) -> bool:
@@ -65,20 +67,38 @@ def has_foreign_body(jaxpr: AnyJaxpr) -> bool:
     )
 
 
+def _steps_of_rule(eqn: JaxprEqn) -> list[JaxprEqn]:
+    try:
+        return list(equations(traced_rule(eqn)))
+    except Exception:  # A rule may work only when the right arguments move.
+        return []
+
+
 def has_users_rule(eqn: JaxprEqn) -> bool:
     """Whether the equation is a call with a derivative rule that the user wrote."""
     if eqn.primitive.name not in RULE_STEPS or has_fixed_rule(eqn):
         return False
-    if is_wrapped_rule(eqn):
-        return _is_users(next((file for file in _files(eqn) if not file.startswith((_JAX, EQUINOX))), _JAX))
-    return _is_users(rule_source(eqn).partition(" at ")[2])
+    sources = rule_source(eqn), str(opened(eqn.params["call_jaxpr"]).debug_info.func_src_info)
+    if any(_is_users(source.partition(" at ")[2] or _JAX) for source in sources):
+        return True
+    # `defjvps` and equinox wrap a rule in a function of their own, but its steps show who wrote it.
+    return eqn.primitive.name == "custom_jvp_call" and any(
+        _is_users(file) for step in _steps_of_rule(eqn) for file in _files(step)
+    )
+
+
+def rule_calls_outside(eqn: JaxprEqn) -> bool:
+    """Whether a forward rule of the user's has a callback, through which JAX finds no second derivative."""
+    is_users = eqn.primitive.name == "custom_jvp_call" and has_users_rule(eqn)
+    return is_users and any("callback" in step.params for step in _steps_of_rule(eqn))
 
 
 def stops_gradient_on_purpose(jaxpr: AnyJaxpr) -> bool:
     """Whether the user has asked, with `stop_gradient`, for a derivative that is not that of the value."""
     for eqn in opened(jaxpr).eqns:
         if eqn.primitive.name == "stop_gradient":
-            if _is_users(next((file for file in _files(eqn) if not file.startswith(_JAX)), _JAX)):
+            pairs = itertools.pairwise(_frames(eqn))
+            if any(called.function_name == "stop_gradient" and _is_users(by.file_name) for called, by in pairs):
                 return True
         elif not has_users_rule(eqn) and any(map(stops_gradient_on_purpose, jaxprs_in_params(eqn.params))):
             return True

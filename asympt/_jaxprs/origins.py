@@ -2,20 +2,24 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from .interpreter import Rule, opened
+from .interpreter import AnyJaxpr, Rule, opened
 
 T = TypeVar("T")
 
 # Frames of a traceback that lie between an operation and the library function that asked for it.
 _NEARBY = 16
 _PASSING_ON = ("/jax/_src/", "/equinox/_ad.py", "/equinox/_module/", "/contextlib.py")
+_COPIES = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "slice", "split", "squeeze"})
+_NEVER_NEGATIVE = frozenset({"abs", "exp", "sqrt"})
+# A probability that is a sum of others may pass its limits by rounding.
+_SLACK = 1e-14
 _STEP_CONTROL = ("initial_step_size", "mean_error_ratio", "optimal_step_size")
 
 
@@ -44,6 +48,52 @@ def density_of(eqn: JaxprEqn) -> str | None:
         if "/jax/_src/scipy/stats/" in file:
             return file.rpartition("/")[2].removesuffix(".py")
     return None
+
+
+def _is_plain(var: Any, makers: dict[int, JaxprEqn]) -> bool:
+    """Whether a value is an input as it stands, or the result of a function that is never negative."""
+    maker = makers.get(id(var))
+    if maker is not None and maker.primitive.name in _COPIES:
+        return _is_plain(maker.invars[0], makers)
+    return maker is None or maker.primitive.name in _NEVER_NEGATIVE or maker.params.get("name") == "softplus"
+
+
+def _in_numpyro(eqn: JaxprEqn, *functions: str) -> bool:
+    return any("/numpyro/distributions/" in file and name.endswith(functions) for file, name in _callers(eqn))
+
+
+def _squared_scale(eqn: JaxprEqn, makers: dict[int, JaxprEqn]) -> JaxprEqn | None:
+    """The step at which the normal or the t density squares its scale, if `eqn` shows it."""
+    name, last = eqn.primitive.name, makers.get(id(eqn.invars[-1]))
+    if name == "div" and last is not None and last.primitive.name == "square" and density_of(eqn) == "norm":
+        return last
+    if name == "mul" and eqn.invars[0] is eqn.invars[1] and density_of(eqn) == "t":
+        # Its other square is that of the standardised value.
+        return eqn if last is None or density_of(last) != "t" or last.primitive.name != "div" else None
+    return None
+
+
+def _range_behind(eqn: JaxprEqn, makers: dict[int, JaxprEqn]) -> tuple[JaxprEqn, tuple[float, float]] | None:
+    name, maker = eqn.params.get("name", eqn.primitive.name), makers.get(id(eqn.invars[0]))
+    made_by = None if maker is None else maker.primitive.name
+    if name == "clip" and made_by != "logistic" and _in_numpyro(eqn, "clamp_probs"):
+        return eqn, (-_SLACK, 1 + _SLACK)
+    if maker is not None and (name, made_by) == ("log1p", "neg") and _in_numpyro(eqn, "Probs.log_prob"):
+        return maker, (-_SLACK, np.inf)
+    # A scale that is itself a parameter has one sign in all rows, and the density is then a proper one.
+    square = _squared_scale(eqn, makers)
+    return None if square is None or _is_plain(square.invars[0], makers) else (square, (0.0, np.inf))
+
+
+def unchecked_ranges(jaxpr: AnyJaxpr) -> dict[int, tuple[float, float]]:
+    """By their ids, the equations at which a library's density lets a parameter out of its range, and that range.
+
+    The parameter is the first operand.
+    """
+    eqns = opened(jaxpr).eqns
+    makers = {id(var): eqn for eqn in eqns for var in eqn.outvars}
+    found = (_range_behind(eqn, makers) for eqn in eqns if eqn.invars)
+    return {id(eqn): limits for eqn, limits in filter(None, found)}
 
 
 def is_special_function(eqn: JaxprEqn, name: str) -> bool:

@@ -34,7 +34,7 @@ _FIXED_SOURCES = (
     *(os.path.join(_JAX, *part) for part in (["nn"], ["numpy"], ["scipy"], ["lax", "other.py"])),
     os.path.join(os.path.dirname(jax.__file__), "experimental", "ode.py"),
 )
-EQUINOX = os.path.join(os.path.dirname(equinox.__file__), "")
+_EQUINOX = os.path.join(os.path.dirname(equinox.__file__), "")
 
 
 def rule_source(eqn: JaxprEqn) -> str:
@@ -44,17 +44,17 @@ def rule_source(eqn: JaxprEqn) -> str:
     return str(holder.debug_info.func_src_info)
 
 
-def is_wrapped_rule(eqn: JaxprEqn) -> bool:
+def _is_wrapped_rule(eqn: JaxprEqn) -> bool:
     """Whether the rule was given to equinox's `filter_custom_jvp` or `filter_custom_vjp`, which hide its source."""
-    return rule_source(eqn).startswith((f"fn_jvp_wrapper at {EQUINOX}", f"fn_bwd_wrapped at {EQUINOX}"))
+    return rule_source(eqn).startswith((f"fn_jvp_wrapper at {_EQUINOX}", f"fn_bwd_wrapped at {_EQUINOX}"))
 
 
 def has_fixed_rule(eqn: JaxprEqn) -> bool:
     """Whether the rule is one of JAX's, equinox's or this package's that nothing in a user's program can change."""
     folders = _PACKAGE if eqn.primitive.name == "custom_vmap_call" else _FIXED_SOURCES
     place = rule_source(eqn).partition(" at ")[2]
-    if place.startswith(EQUINOX):
-        return not is_wrapped_rule(eqn) or equinox_caller(eqn) is not None
+    if place.startswith(_EQUINOX):
+        return not _is_wrapped_rule(eqn) or equinox_caller(eqn) is not None
     return place.startswith(folders)
 
 

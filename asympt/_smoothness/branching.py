@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from .._derivatives.stuck import is_hold
 from .._jaxprs import smooth_operations as known
+from .._jaxprs.authors import has_users_rule
 from .._jaxprs.calls import plain_call, scan_operands, scan_results
 from .._jaxprs.elementwise import is_elementwise
 from .._jaxprs.interpreter import AnyJaxpr, bind, interpret
@@ -180,6 +181,8 @@ class Branching:
             return _as_smooth(eqn, operands, facts) if body is None else self.run(body, operands)
         if is_hold(eqn):
             return [dataclasses.replace(operands[1], array=_arrays(eqn, operands)[0])]
+        if name == "custom_jvp_call" and has_users_rule(eqn):
+            return self._with_users_rule(eqn, operands)
         if known.is_part_of_smooth_function(eqn):
             return _as_smooth(eqn, operands, facts)
         if (rule := rule_for(eqn)) is not None:
@@ -223,6 +226,13 @@ class Branching:
         if any(number >= first for number in facts.switches | facts.walls):
             return results
         return [Value(array, result.facts) for array, result in zip(_arrays(eqn, operands), results, strict=True)]
+
+    def _with_users_rule(self, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
+        """Nothing shows that the rule is the derivative of the function."""
+        return [
+            dataclasses.replace(x, facts=x.facts._replace(switches=x.facts.switches | {OPAQUE}))
+            for x in self._custom(eqn, operands)
+        ]
 
     def _cond(self, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
         which, *args = operands

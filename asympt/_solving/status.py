@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     INACCURATE = 18
     FAILED = 19
     SINGULAR_MOMENTS = 20
+    WRONG_DERIVATIVE = 21
 
     @property
     def message(self) -> str:
@@ -63,6 +64,10 @@ _MESSAGES = {
     Status.FAILED: "The estimator reported a failure, or returned a value that is not finite.",
     Status.SINGULAR_MOMENTS: "The covariance of the moments is singular, so it gives no weight matrix. Drop a moment "
     "that is a combination of the others, use more rows or clusters than moments, or pass steps=1.",
+    Status.WRONG_DERIVATIVE: "JAX's derivative of the function disagrees with its differences, so it does not "
+    "lead to the maximum. Check any custom derivative rule, and an ODE solver's tolerances. Solve an ODE that switches "
+    "at a parameter in two pieces, and give a root that is found by bisection a final Newton step. If "
+    "`stop_gradient` is meant to change the estimate, fit the gradient as ap.Equations.",
 }
 
 

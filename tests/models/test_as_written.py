@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.special
 import scipy.stats
 from jax.experimental.ode import odeint
@@ -12,8 +13,9 @@ from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 
 import asympt as ap
+from asympt._checks import scores
 from asympt._fitting.information import objective_at
-from asympt._jaxprs import origins
+from asympt._jaxprs import authors, origins
 from asympt._jaxprs.interpreter import equations
 
 THETA = np.array([1.3, 0.7])
@@ -121,6 +123,61 @@ def test_nested_loops_of_equinox_as_diffrax_saves_with():
 
     power = ap.Criterion(lambda t, y: times(lambda a: times(lambda b: b * t[0], a), y * t[1]))
     assert_derivatives_of(derivatives(power), lambda t: t[0] ** 4 * t[1] * Y.sum())
+
+
+def _with_forward_rule(slope):
+    function = jax.custom_jvp(lambda a, b: a * jnp.exp(b))
+    function.defjvp(lambda x, move: (function(*x), slope(x[1]) * move[0] + x[0] * jnp.exp(x[1]) * move[1]))
+    return function
+
+
+def test_a_forward_rule_that_calls_numpy_has_second_derivatives():
+    exp = lambda x: jax.pure_callback(np.exp, jax.typeof(x), jax.lax.stop_gradient(x), vmap_method="expand_dims")
+    product = _with_forward_rule(exp)
+    found = derivatives(ap.Criterion(lambda t, y: product(t[0], t[1] * y)))
+    assert_derivatives_of(found, lambda t: np.sum(t[0] * np.exp(t[1] * Y)))
+
+
+@pytest.mark.filterwarnings("ignore::asympt.FitWarning")
+def test_a_wrong_rule_is_refused_and_a_right_one_is_not():
+    x = np.linspace(-1, 1, 40)
+    data = {"x": x, "y": 2 * np.exp(x / 2) + np.cos(37 * x) / 3}
+
+    def fit(product):
+        mean = lambda t, x: product(t[0], t[1] * x) * jax.nn.softmax(t).sum()
+        return ap.fit(ap.LeastSquares(lambda t, row: row["y"] - mean(t, row["x"])), data, np.ones(2), cov="classical")
+
+    params, cov = scipy.optimize.curve_fit(lambda x, a, b: a * np.exp(b * x), x, data["y"])
+    right, wrong = fit(_with_forward_rule(jnp.exp)), fit(_with_forward_rule(lambda b: jnp.exp(b) / 2))
+    assert_allclose([right.params, right.se], [params, np.sqrt(np.diag(cov))], rtol=1e-5)
+    assert wrong.status == ap.Status.WRONG_DERIVATIVE and not wrong.ok
+
+
+def test_the_users_rules_are_told_from_those_of_libraries():
+    by_argument, filtered = jax.custom_jvp(jnp.exp), equinox.filter_custom_jvp(lambda x: x)
+    by_argument.defjvps(lambda move, value, x: 2 * move * value)
+    filtered.def_jvp(lambda x, move: (x[0], 2 * move[0]))
+    checked = lambda x: equinox.error_if(x, x < 0, "negative")
+    functions = by_argument, filtered, jax.nn.relu, jax.nn.softplus, special.logit, special.entr, checked
+    found = [any(map(authors.has_users_rule, equations(jax.make_jaxpr(f)(1.0)))) for f in functions]
+    assert found == [True, True] + [False] * 5
+
+
+def test_only_the_users_own_stop_gradient_is_taken_as_meant():
+    stop, meant = jax.lax.stop_gradient, lambda f: authors.stops_gradient_on_purpose(jax.make_jaxpr(f)(Y))
+    assert meant(lambda y: y / stop(y)) and meant(jax.jit(lambda y: jax.tree.map(stop, [y])))
+    assert not meant(lambda y: jax.nn.softmax(y) + jax.nn.logsumexp(y) + _reverse_only("plain")(y))
+    surrogate = ap.fit(ap.Criterion(lambda t, y: -((y - t) ** 2) + stop(t) ** 2 / 100), Y, 0.0)
+    assert surrogate.se_ok and np.isclose(surrogate.params, Y.mean())
+
+
+def test_an_ode_that_switches_at_a_parameter_has_wrong_scores():
+    times = np.arange(6.0)
+    infused = lambda t: odeint(lambda a, time: (time < t[0]) / t[0] - a * t[1], 0.0, times)
+    y = np.asarray(infused(THETA)) + 0.02 * np.random.default_rng(0).normal(size=(10, 6))
+    objective = objective_at(ap.LeastSquares(lambda t, y: y - infused(t)), THETA, y)[0]
+    along = jax.jit(lambda move: scores._misses(objective, THETA, move)[0])
+    assert [along(move) for move in 5e-4 * np.eye(2)] == [True, False]
 
 
 def test_complex_intermediates():

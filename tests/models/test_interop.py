@@ -1,5 +1,6 @@
 """Formulas from pandas and polars, and other libraries' distributions inside a log-density."""
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -9,6 +10,8 @@ from scipy import special, stats
 
 import asympt as ap
 from asympt import models
+from asympt._derivatives.parameter_function import of_parameters
+from asympt._inputs.layout import ravel
 
 RNG = np.random.default_rng(1)
 COLUMNS = {
@@ -95,6 +98,25 @@ def test_numpyro_bernoulli_is_right_at_logit_zero():
     np.testing.assert_allclose(ap.observed_information(model, 0.0, y), 0.25)
     result = ap.fit(model, y, 0.0)
     np.testing.assert_allclose([result.params, result.se], [special.logit(0.75), (4 * 0.75 * 0.25) ** -0.5])
+
+
+def _log_densities():
+    from numpyro import distributions as laws
+
+    return {
+        "bernoulli": (lambda p: laws.Bernoulli(probs=p).log_prob(1), stats.bernoulli.logpmf(1, 0.3), 1.4),
+        "binomial": (lambda p: laws.Binomial(2, probs=p).log_prob(0), stats.binom.logpmf(0, 2, 0.3), -0.2),
+        "inflated": (lambda p: laws.ZeroInflatedPoisson(p, 2.0).log_prob(1), np.log(0.7 * 2) - 2, -0.1),
+        "normal": (lambda s: jax.scipy.stats.norm.logpdf(1.0, 0.0, s), stats.norm.logpdf(1, 0, 0.3), -0.3),
+        "t": (lambda s: jax.scipy.stats.t.logpdf(-1.0, 5.0, 0.0, s), stats.t.logpdf(-1, 5, 0, 0.3), -0.3),
+    }
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "binomial", "inflated", "normal", "t"])
+def test_a_density_has_no_value_at_an_impossible_parameter(name):
+    logpdf, expected, impossible = _log_densities()[name]
+    function = of_parameters(lambda theta: logpdf(theta[0] + theta[1]), ravel(np.zeros(2))[1], "density")
+    np.testing.assert_allclose([function(np.array([p, 0.0])) for p in (0.3, impossible)], [expected, np.nan])
 
 
 def test_distreqx_distributions():
