@@ -15,8 +15,9 @@ from jax.typing import ArrayLike
 from .._compiling.closure import Closure
 from .._compiling.record import Record
 from .._compiling.staging import is_traced, staged
+from .._covariance.missed_slopes import missed_slopes
 from .._covariance.spread import MAX_ORDER, Spread, among, depends_on, root
-from .._derivatives.parameter_function import as_transform
+from .._derivatives.parameter_function import as_transform, with_both_modes
 from .._functions.tails import critical_value, two_sided_tail
 from .._inputs.layout import Layout, ravel
 from .._numerics.linalg import diagonal
@@ -108,7 +109,8 @@ class WaldEstimate(Record):
         """The delta method: g(θ̂), with covariance G·cov·Gᵀ for the Jacobian G of g at θ̂.
 
         A value of g has a NaN error if it depends on a parameter that has one, or if it has no variance. The errors
-        of m values take no m × m matrix: `cov` is formed when it is read.
+        of m values take no m × m matrix: `cov` is formed when it is read. Unless g is proved smooth, G is compared with
+        differences over a standard error and gives way to them, and a value that jumps there has a NaN error.
 
         Args:
             g: A function from the parameters to a pytree of numbers.
@@ -275,10 +277,10 @@ def slopes_of(g: Callable[[Array], Array], theta: Array) -> Array:
 
 @staged
 def _delta_method(g: Closure, theta: Array, spread: Spread, df: Array | None, code: Array) -> tuple[Estimate, Array]:
-    def flat_g(theta: Array) -> Array:
-        return jnp.asarray(ravel(g(theta), "g(theta)")[0])
-
+    flat_g = with_both_modes(lambda theta: jnp.asarray(ravel(g(theta), "g(theta)")[0]), theta)
     slopes, tainted = slopes_of(flat_g, theta), depends_on(flat_g, theta, jnp.isnan(spread.se))
+    if (missed := missed_slopes(flat_g, theta, spread)) is not None:
+        slopes, tainted = slopes + missed, tainted | jnp.isnan(missed[:, 0])
     spread, precise = spread.through(slopes, tainted)
     status = status_of_derived(code, spread.se)
     # Where g is flat at θ̂, the first-order variance is zero although the estimate varies.

@@ -14,6 +14,7 @@ from jax.scipy.special import ndtr, ndtri
 from .._compiling.closure import Closure
 from .._compiling.precision import EPS
 from .._compiling.staging import is_traced, staged
+from .._covariance.missed_slopes import missed_slopes
 from .._covariance.spread import Spread, depends_on, root
 from .._derivatives.parameter_function import as_transform
 from .._fitting.estimate import WaldEstimate, concerning, slopes_of, status_of_derived, valid_parameters
@@ -86,6 +87,8 @@ def _transformed(result: "Bootstrap", g: Closure) -> "Bootstrap":
     layout, replicates, none = ravel(g(result.flat), "g(theta)")[1], result.replicates, jnp.zeros(0)
     theta, values = flat_g(result.flat), jnp.where(jnp.isnan(replicates[:, :1]), np.nan, jax.vmap(flat_g)(replicates))
     slopes, missing = slopes_of(flat_g, result.flat), jnp.isnan(result.flat_se)
+    if (missed := missed_slopes(flat_g, result.flat, result.spread)) is not None:
+        slopes += jnp.nan_to_num(missed)
     size = jnp.abs(slopes) @ jnp.where(result.flat_se > 0, jnp.abs(result.flat) + result.flat_se, 0.0)
     invalid = depends_on(flat_g, result.flat, missing) | jnp.any((slopes != 0) & missing[None, :], 1)
     invalid |= jnp.linalg.norm(_deviations(theta, values)[1], axis=1) < _ROUNDING * size

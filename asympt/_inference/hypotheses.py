@@ -116,6 +116,7 @@ def _plain_wald(
     status = status_of_derived(code, tested.se)
     reason = first_status(
         ((code != Status.OK.value) & (status != Status.OK.value), status),
+        (restriction.missed is not None and jnp.any(jnp.isnan(restriction.missed)), Fault.MISSED_SLOPE),
         (~_distinct(slopes, spread), Fault.DEPENDENT),
         _too_few_clusters(df, robust, count),
         (status != Status.OK.value, Fault.SINGULAR),

@@ -153,6 +153,7 @@ def path_from(fitted: Fitted, restriction: Restriction) -> Path:
         task = _equations_as_moments(fitted, restriction)
     status = first_status(
         (~estimate_is_valid(fitted.code), fitted.code),
+        (restriction.missed is not None and jnp.any(restriction.missed != 0), Fault.MISSED_SLOPE),
         (~independent(restriction.box_jacobian(task.chart, solution.point), metric), Fault.DEPENDENT),
     )
     centre, end = restriction(solution.theta), jnp.asarray(restriction.target)

@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array
 
 from .._compiling.cache import cached
-from .._compiling.staging import is_traced
+from .._compiling.staging import is_traced, staged
+from .._covariance.missed_slopes import measure_missed_slopes, slopes_are_proved
+from .._covariance.spread import Spread
 from .._derivatives.parameter_function import Traced, of_parameters
 from .._fitting.estimate import WaldEstimate
 from .._inputs.chart import Chart
@@ -26,7 +28,8 @@ class Restriction:
     """g is the elements `positions` of θ, or else `function`. They are data, so that other names compile nothing.
 
     `coordinates` are those of the chart's box that g reads off, if it does no more. At most `most_on_bounds`
-    of the restrictions put a parameter on its bound.
+    of the restrictions put a parameter on its bound. `missed` is what JAX's Jacobian lacks at the estimate, for a
+    function that is not proved smooth.
     """
 
     function: Traced | None
@@ -34,6 +37,7 @@ class Restriction:
     coordinates: Any
     target: Any
     most_on_bounds: int = dataclasses.field(metadata={"static": True})
+    missed: Array | None = None
 
     @property
     def count(self) -> int:
@@ -47,11 +51,20 @@ class Restriction:
     def jacobian(self, theta: Array) -> Array:
         if self.function is None:
             return jax.nn.one_hot(self.positions, len(theta), dtype=float)
-        return (jax.jacfwd if len(theta) <= 64 else jax.jacrev)(self)(theta)
+        slopes: Array = (jax.jacfwd if len(theta) <= 64 else jax.jacrev)(self)(theta)
+        return slopes if self.missed is None else slopes + self.missed
 
     def box_jacobian(self, chart: Chart, u: Array) -> Array:
         slopes = self.jacobian(chart.natural(u))
         return slopes if chart.is_identity else slopes @ chart.jacobian(u)
+
+
+_slopes_are_proved = cached(slopes_are_proved)
+
+
+@staged
+def _missed(function: Traced, theta: Array, spread: Spread) -> Array:
+    return measure_missed_slopes(lambda theta: function(theta).ravel(), theta, spread)
 
 
 def _from_function(fit: WaldEstimate, task: Task | None, g: Callable[[Any], Any], what: str) -> Restriction:
@@ -63,7 +76,8 @@ def _from_function(fit: WaldEstimate, task: Task | None, g: Callable[[Any], Any]
             + ("redundant or contradictory." if count else "missing.")
         )
     most = 0 if task is None else min(count, int(task.chart.bounded.sum()))
-    return Restriction(function, None, None, np.zeros(count), most)
+    missed = None if _slopes_are_proved(function.trace) else _missed(function, fit.flat, fit.spread)
+    return Restriction(function, None, None, np.zeros(count), most, missed)
 
 
 @cached

@@ -34,6 +34,7 @@ class Fault(enum.IntEnum):
     NO_VARIATION = 112
     NO_MOMENTS = 113
     NO_ERRORS = 114
+    MISSED_SLOPE = 115
 
 
 _FAULTS = {
@@ -42,6 +43,12 @@ _FAULTS = {
         "The restrictions are redundant or contradictory: to first order one of them is a combination of the others, "
         "or does not depend on any free parameter. State each restriction once, as a − b rather than a == b, and "
         "test a rather than a².",
+    ),
+    Fault.MISSED_SLOPE: (
+        Status.WRONG_DERIVATIVE,
+        "The function of the parameters jumps near the estimate, or JAX's derivative misses a part of its slope, as "
+        "it does for a search on a grid or by bisection. Give such a root a final Newton step. ap.wald_test and "
+        "`transform` can do without, unless the function jumps.",
     ),
     Fault.INFEASIBLE: (
         Status.OUTSIDE_DOMAIN,

@@ -13,6 +13,8 @@ from jax import Array
 
 from .._compiling.closure import Closure
 from .._compiling.staging import staged
+from .._covariance.missed_slopes import missed_slopes
+from .._covariance.spread import Spread
 from .._derivatives.parameter_function import as_transform
 from .._functions.tails import critical_value
 from .._inputs.aliases import DataLike, FlatParams, Row
@@ -48,9 +50,16 @@ class _Squares(AtTheta):
         return jacobian.T @ jacobian, jnp.mean(residuals(self.theta) ** 2)
 
 
+# Slopes that JAX misses are differenced over the errors of a sample of this size.
+_DIFFERENCED_AT = 1000
+
+
 @staged
-def _linearised(g: Closure, theta: FlatParams) -> tuple[Any, Any]:
-    return g(theta), jax.jacfwd(lambda theta: ravel(g(theta))[0])(theta)
+def _linearised(g: Closure, theta: FlatParams, cov: Any) -> tuple[Any, Any]:
+    flat_g = lambda theta: jnp.asarray(ravel(g(theta))[0])
+    slopes, cov = jax.jacfwd(flat_g)(theta), cov / _DIFFERENCED_AT
+    missed = missed_slopes(flat_g, theta, Spread.of(cov, jnp.sqrt(jnp.diag(cov))))
+    return g(theta), slopes if missed is None else slopes + missed
 
 
 def on_rows(function: Influence, law: Law, x: Any) -> np.ndarray:
@@ -171,7 +180,7 @@ class Limit(Summarised):
             Another `Limit`.
         """
         closure = as_transform(g, self.layout)
-        value, jacobian = _linearised(closure, self.flat)
+        value, jacobian = _linearised(closure, self.flat, self.cov)
         (flat, layout), jacobian = ravel(value, "g(theta)"), np.asarray(jacobian)
         status, message, function = self.status, self.message, self.influence_function
         if self.se_ok and not (np.isfinite(jacobian).all() and np.any(jacobian)):

@@ -133,3 +133,40 @@ def test_model_based_errors_do_not_depend_on_the_scale_of_sampling_weights(cov):
     assert_allclose(ap.lr_test(fit, {"theta": 0.1}).statistic, (fit.params - 0.1) ** 2 / variance)
     if cov == "observed":
         assert_allclose(ap.score_test(fit, {"theta": 0.1}).statistic, (fit.params - 0.1) ** 2 / variance)
+
+
+def cube_root(x):
+    def halve(ends):
+        middle = (ends[0] + ends[1]) / 2
+        return jnp.where(middle**3 > x, ends[0], middle), jnp.where(middle**3 > x, middle, ends[1])
+
+    return jax.lax.while_loop(lambda ends: ends[1] - ends[0] > 1e-12, halve, (0.0, 9.0))[0]
+
+
+def test_slopes_that_jax_misses_come_from_differences():
+    cov, grid = np.array([[0.04, 0.01], [0.01, 0.01]]), jnp.linspace(0, 3, 30001)
+    estimate = ap.Estimate(np.array([8.0, 2.0]), cov=cov)
+
+    def g(t):
+        peak = grid[jnp.argmax(t[0] * grid - t[1] * grid**2)]
+        kinked, jumping = jnp.abs(t[1] - 1.98), t[1] + (t[1] > 2.03)
+        return jnp.stack([cube_root(t[0]) / t[1], t[1] * peak, t[0] * jax.lax.stop_gradient(t[1]), kinked, jumping])
+
+    slopes = np.array([[1 / 24, -1 / 2], [1 / 2, 0], [2, 8], [0, 1], [np.nan, np.nan]])
+    errors, found = np.sqrt(np.diag(slopes @ cov @ slopes.T)), estimate.transform(g)
+    assert_allclose(found.se, errors, rtol=2e-3)
+    assert found.ok and not found.se_ok and np.isclose(found.se[3], errors[3], rtol=1e-12)
+    test = ap.wald_test(estimate, lambda t: cube_root(t[0]) / t[1] - 1.1)
+    assert_allclose(test.statistic, (0.1 / errors[0]) ** 2, rtol=1e-4)
+
+
+def test_a_restricted_fit_is_refused_for_a_null_with_a_missed_slope():
+    fit = ap.fit(ap.Model(lambda mu, y: -0.5 * (y - mu) ** 2), Y + 8, 0.0)
+    test = ap.lr_test(fit, lambda mu: mu * jax.lax.stop_gradient(mu) - 60)
+    assert not test.ok and "misses a part of its slope" in test.message
+
+
+def test_a_transform_may_have_a_reverse_rule():
+    exp = jax.custom_vjp(lambda x: jnp.exp(x))
+    exp.defvjp(lambda x: (jnp.exp(x),) * 2, lambda value, cotangent: (value * cotangent,))
+    assert_allclose(ap.Estimate(1.0, se=0.1).transform(exp).se, 0.1 * np.e)
