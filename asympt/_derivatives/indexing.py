@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from .._compiling import batching
 from .._compiling.staging import is_eager, staged
@@ -62,7 +62,8 @@ def _looks_inside(eqn: JaxprEqn) -> bool:
 
 
 def has_indexing(jaxpr: AnyJaxpr) -> bool:
-    return any(indices.is_indexing(eqn) or _looks_inside(eqn) for eqn in opened(jaxpr).eqns)
+    is_indexed = any(indices.is_indexing(eqn) or _looks_inside(eqn) for eqn in opened(jaxpr).eqns)
+    return is_indexed or bool(indices.dummies_with_baseline(jaxpr))
 
 
 class _Value(NamedTuple):
@@ -133,8 +134,10 @@ class _Run:
 
     def __init__(self, shift: Array | None) -> None:
         self.shift, self.stray, self.serial = shift, _no_stray(), 0
+        self._dummies: set[Var] = set()
 
     def __call__(self, jaxpr: AnyJaxpr, args: Sequence[_Value]) -> list[_Value]:
+        self._dummies |= indices.dummies_with_baseline(jaxpr)
         return interpret(jaxpr, args, self._rule, lambda value, _: _Value(value))
 
     def _apart(self, jaxpr: AnyJaxpr, args: Sequence[_Value], stray: Stray) -> tuple[list[Any], Stray]:
@@ -148,6 +151,8 @@ class _Run:
         name, from_data = eqn.primitive.name, any(arg.from_data for arg in args)
         if indices.is_indexing(eqn):
             return [_Value(self._index(eqn, args), from_data)]
+        if self._dummies.intersection(eqn.outvars):
+            return [_Value(self._one_hot(eqn, args[0]), from_data)]
         if _wraps_data(eqn, args):
             return [_Value(bind(eqn, *_arrays(args))[0], True, written=args[0].tested)]
         if (body := plain_call(eqn)) is not None and not is_held_constant(eqn) and not is_staged(eqn):
@@ -168,6 +173,18 @@ class _Run:
             return [_Value(results[0], True, bind(eqn, *map(_as_written, args))[0])]
         return [_Value(result, from_data, is_sum=name == "add") for result in results]
 
+    def _note(self, outside: Array, reached: Array, lengths: Any) -> None:
+        found = Stray(_least(reached, outside), _least(jnp.broadcast_to(lengths, outside.shape), outside))
+        self.stray = batching.choose((self.stray.length == 0) & jnp.any(outside), found, self.stray)
+
+    def _one_hot(self, eqn: JaxprEqn, codes: _Value) -> Any:
+        dummies, written = bind(eqn, codes.array)[0], _as_written(codes)
+        outside = (written >= dummies.shape[-1]) | ((written < 0) & codes.from_data)
+        self._note(outside, written, dummies.shape[-1])
+        if self.shift is None:
+            return dummies
+        return jnp.where(outside[..., None], _disturbed(dummies, self.shift, self.serial), dummies)
+
     def _index(self, eqn: JaxprEqn, args: list[_Value]) -> Any:
         arrays, given = _arrays(args), [args[position] for position in indices.index_positions(eqn)]
         lengths, last = indices.limits(eqn)
@@ -179,8 +196,7 @@ class _Run:
         if outside.size:
             # A slice can start inside its array and end beyond it.
             reached = jnp.where(written < 0, written, written + (lengths - 1 - last))
-            found = Stray(_least(reached, outside), _least(jnp.broadcast_to(lengths, used.shape), outside))
-            self.stray = batching.choose((self.stray.length == 0) & jnp.any(outside), found, self.stray)
+            self._note(outside, reached, lengths)
         if self.shift is None:
             return bind(eqn, *arrays)[0]
         if eqn.primitive.name not in indices.READS:

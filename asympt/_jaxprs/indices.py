@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from .interpreter import bind
+from .interpreter import AnyJaxpr, bind, opened
 
 READS = frozenset({"gather", "dynamic_slice"})
 _SLICES = frozenset({"dynamic_slice", "dynamic_update_slice"})
@@ -52,6 +52,23 @@ def is_indexing(eqn: JaxprEqn) -> bool:
         return False
     site = _call_site(eqn)
     return not site.in_solver and not site.function.startswith(_OWN_INDICES)
+
+
+def dummies_with_baseline(jaxpr: AnyJaxpr) -> set[Var]:
+    """The results of `one_hot` whose first class is sliced off, so that a code outside the classes passes for it."""
+    body = opened(jaxpr)
+
+    def skips_first(eqn: JaxprEqn) -> bool:
+        return eqn.primitive.name == "slice" and eqn.params["start_indices"][-1] > 0
+
+    return {
+        dummies
+        for eqn in body.eqns
+        if eqn.params.get("name") == "_one_hot"
+        and type_of(dummies := eqn.outvars[0]).shape[:-1] == type_of(eqn.invars[0]).shape
+        and not any(var is dummies for var in body.outvars)
+        and all(skips_first(user) for user in body.eqns if any(var is dummies for var in user.invars))
+    }
 
 
 def index_positions(eqn: JaxprEqn) -> range:

@@ -177,3 +177,11 @@ def test_a_cast_does_not_hide_a_negative_code():
         ap.fit(
             ap.LeastSquares(lambda t, r: r["y"] - t[r["g"].astype("uint8")]), ROWS | {"g": ROWS["g"] - 1}, np.zeros(2)
         )
+
+
+def test_a_code_outside_the_dummies_is_a_baseline_only_if_there_is_no_other():
+    assert verdicts(lambda t, g: jax.nn.one_hot(g, 3)[1:] @ t[1:], [0, 2, 3, -1]) == [False, False, True, True]
+    assert not any(verdicts(lambda t, g: jax.nn.one_hot(g, 3) @ t, [0, 3, -1]))
+    with pytest.raises(ValueError, match="past the end of an array of 2 numbers, in rows 1 and 2"):
+        contrast = ap.LeastSquares(lambda t, row: row["y"] - t[0] - jax.nn.one_hot(row["g"].astype(int), 2)[1:] @ t[1:])
+        ap.fit(contrast, ROWS | {"g": ROWS["g"] + 1}, np.zeros(2))
