@@ -18,33 +18,41 @@ _TOLERANCE = 1e-5
 
 
 def _rows(workload, theta, data):
+    if workload.kind is ap.Joint:
+        return workload.term(theta, data)
     return jax.vmap(workload.term, (None, 0))(theta, data)
 
 
-def _score_and_slope(workload, data):
+def _slope_and_score(workload, data, gradient):
     total = lambda theta: _rows(workload, theta, data).sum(0)
-    score = total if workload.kind is ap.Equations else jax.grad(total)
-    return score, jax.jacfwd(score)
+    score = total if workload.kind is ap.Equations else gradient(total)
+    return jax.jacfwd(lambda theta: (score(theta),) * 2, has_aux=True)
 
 
-def _with_errors(workload, theta, data):
-    psi = workload.term if workload.kind is ap.Equations else jax.grad(workload.term)
-    scores = jax.vmap(psi, (None, 0))(theta, data)
-    inverse = jnp.linalg.inv(_score_and_slope(workload, data)[1](theta))
+def _with_errors(workload, theta, data, gradient=jax.grad):
+    if workload.kind is ap.Joint:
+        scores = jax.jacfwd(workload.term)(theta, data)
+    else:
+        psi = workload.term if workload.kind is ap.Equations else gradient(workload.term)
+        scores = jax.vmap(psi, (None, 0))(theta, data)
+    inverse = jnp.linalg.inv(_slope_and_score(workload, data, gradient)(theta)[0])
     return theta, jnp.sqrt(jnp.diag(inverse @ (scores.T @ scores) @ inverse.T))
 
 
-def bare_newton(workload, data):
-    score, slope = _score_and_slope(workload, data)
-
+def bare_newton(workload, data, gradient=jax.grad):
     def step(state):
         theta, _, count = state
-        move = jnp.linalg.solve(slope(theta), score(theta))
+        move = jnp.linalg.solve(*_slope_and_score(workload, data, gradient)(theta))
         return theta - move, jnp.max(jnp.abs(move)), count + 1
 
     start = jnp.asarray(workload.start), jnp.inf, 0
     theta, _, _ = jax.lax.while_loop(lambda state: (state[1] > _TOLERANCE) & (state[2] < 25), step, start)
-    return _with_errors(workload, theta, data)
+    return _with_errors(workload, theta, data, gradient)
+
+
+def forward_newton(workload, data):
+    """With no reverse pass, which has to store every step of a loop."""
+    return bare_newton(workload, data, jax.jacfwd)
 
 
 def optimistix_bfgs(workload, data):

@@ -22,8 +22,11 @@ class Policy(Protocol):
     # By what factors the block shrinks for the replicates that are tried again, and for those that need the fallback.
     retry_divisors: tuple[int, int]
 
-    def block_size(self, device: jax.Device, largest: int, reps: int) -> int:
-        """How many of `reps` replicates to run at once, if the largest array of each has `largest` elements."""
+    def block_size(self, device: jax.Device, largest: int, reps: int, steps: int) -> int:
+        """How many of `reps` replicates to run at once, if the largest array of each has `largest` elements.
+
+        `steps` is the length of its longest `scan`.
+        """
 
 
 class _Cpu:
@@ -31,11 +34,16 @@ class _Cpu:
     retry_divisors = 1, 8
     # Larger blocks gain nothing, and wait longer for their slowest replicate.
     _LARGEST_BLOCK = 256
+    # From this many steps a scan is taken for a recursion, whose block may have arrays of so many elements.
+    _MANY_STEPS, _RECURSION_ELEMENTS = 64, 2**21
 
-    def block_size(self, device: jax.Device, largest: int, reps: int) -> int:
+    def block_size(self, device: jax.Device, largest: int, reps: int, steps: int) -> int:
         fitting = CPU_BLOCK_ELEMENTS / largest
         # In a block of a few replicates the cost of starting each operation dominates, so it may overflow the cache.
         least = min(32 if largest <= 1024 else 16, 16 * fitting)
+        # A recursion works on one step of its arrays at a time, and pays that cost at every step.
+        if steps >= self._MANY_STEPS:
+            least = max(least, min(fitting * steps, self._RECURSION_ELEMENTS / largest))
         return min(_power_of_two_below(1.5 * max(fitting, least)), self._LARGEST_BLOCK)
 
 
@@ -47,7 +55,7 @@ class _Accelerator:
     _BYTES_PER_ELEMENT = 1024
     _USUAL_MEMORY = 2**33
 
-    def block_size(self, device: jax.Device, largest: int, reps: int) -> int:
+    def block_size(self, device: jax.Device, largest: int, reps: int, steps: int) -> int:
         memory = (device.memory_stats() or {}).get("bytes_limit", self._USUAL_MEMORY)
         full = min(_power_of_two_below(memory / self._BYTES_PER_ELEMENT / largest), self._LARGEST_BLOCK)
         # Few sizes, so that a pilot study and the real one seldom compile twice.

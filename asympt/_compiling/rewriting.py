@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, Var
 from jax.interpreters import mlir
 
-from .._jaxprs.interpreter import bind, rewrite
+from .._jaxprs.interpreter import bind, equations, rewrite
 from .._jaxprs.last_digits import shown_exactly
 from . import elementary
 from .cache import ByIdentity
@@ -23,6 +23,8 @@ J = TypeVar("J", Jaxpr, ClosedJaxpr)
 
 # Below this many elements a substitution costs more in compilation than it saves.
 _WORTH_SUBSTITUTING = 1024
+# The steps of a loop count towards that if each has this many.
+_FILLS_REGISTERS = 16
 
 
 def _stand_in(name: str, implementation: Any) -> Primitive:
@@ -79,7 +81,7 @@ _ONE_AT_A_TIME.def_abstract_eval(lambda *_, equation: [v.aval for v in equation.
 mlir.register_lowering(_ONE_AT_A_TIME, mlir.lower_fun(_each_matrix, multiple_results=True))
 
 
-def _for_cpu(eqn: Any, shown: set[Var]) -> Any:
+def _for_cpu(eqn: Any, shown: set[Var], repeats: dict[Var, int]) -> Any:
     name = eqn.primitive.name
     if name in _FACTORISATIONS:
         shapes = [v.aval.shape for v in eqn.invars]
@@ -95,7 +97,8 @@ def _for_cpu(eqn: Any, shown: set[Var]) -> Any:
         if dropped and eqn.invars[0].aval.dtype == np.float64:
             return eqn.replace(primitive=_STAND_INS[name], params={})
         return eqn
-    if math.prod(shape) < _WORTH_SUBSTITUTING or any(v.aval.dtype != np.float64 for v in eqn.invars):
+    count = math.prod(shape) * (repeats.get(eqn.outvars[0], 1) if math.prod(shape) >= _FILLS_REGISTERS else 1)
+    if count < _WORTH_SUBSTITUTING or any(v.aval.dtype != np.float64 for v in eqn.invars):
         return eqn
     if name == "sort":
         length = shape[eqn.params["dimension"]]
@@ -112,4 +115,6 @@ def for_device(jaxpr: J, device: jax.Device) -> J:
     if device.platform != "cpu":
         return jaxpr
     shown = shown_exactly(jaxpr)
-    return rewrite(jaxpr, lambda eqn: _for_cpu(eqn, shown))
+    scans = [eqn.params for eqn in equations(jaxpr) if eqn.primitive.name == "scan"]
+    repeats = {var: scan["length"] for scan in scans for eqn in equations(scan["jaxpr"]) for var in eqn.outvars}
+    return rewrite(jaxpr, lambda eqn: _for_cpu(eqn, shown, repeats))

@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from .graph import CAPTURED, FLOAT, ROW, THETA, Graph, Node, evaluate, upstream
 from .predictors import Predictor, find_predictors
 from .scalarise import MAX_NODES, NotScalar, Scalariser, array_of
+from .structured import StructuredScalariser
 from .tracing import Inputs, Trace
 
 # With k predictors there are k(k+1)/2 second derivatives to compile; past this, array code is better.
@@ -25,29 +26,35 @@ class Formula:
     """`outputs` are the flat values of the traced function. Raises `NotScalar` if it has no such form.
 
     An input's `detail` is (what it reads, which array, flat position). Methods take the arrays as
-    `inputs = (captured, row)`.
+    `inputs = (captured, row)`. Given which sizes of axis are long, it also takes loops, branches and small matrices;
+    `at` and `predict` are then not to be used. With `in_parameters` each parameter is a predictor of its own.
     """
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, is_long: Callable[[int], bool] | None = None, in_parameters: bool = False) -> None:
         self.graph = graph = Graph()
-        scalariser = Scalariser(graph)
+        scalariser = Scalariser(graph) if is_long is None else StructuredScalariser(graph, is_long)
         theta, *avals = (var.aval for var in trace.jaxpr.invars)
         avals = avals[len(trace.constants) :]
-        if sum(math.prod(aval.shape) for aval in [theta, *avals]) > MAX_NODES // 4:
+        if sum(math.prod(scalariser.short(aval.shape)) for aval in [theta, *avals]) > MAX_NODES // 4:
             raise NotScalar("it has too many inputs")
+        if scalariser.long_axis(theta.shape) is not None:
+            raise NotScalar("it has as many parameters as steps")
 
         def inputs(reads: int, which: int, aval: Any) -> np.ndarray:
             if not isinstance(aval.dtype, np.dtype):
                 raise NotScalar("it closes over a random key")
-            nodes = [graph.node("input", (), (reads, which, i), aval.dtype, reads) for i in range(aval.size)]
-            return array_of(nodes, aval.shape)
+            axis, shape = scalariser.long_axis(aval.shape), scalariser.short(aval.shape)
+            length, places = 0 if axis is None else aval.shape[axis], range(math.prod(shape))
+            return array_of(
+                [graph.node("input", (), (reads, which, i), aval.dtype, reads, length) for i in places], shape
+            )
 
         args = [inputs(THETA, 0, theta), *(scalariser.constants(c) for c in trace.constants)]
         args += [inputs(CAPTURED, i, aval) for i, aval in enumerate(avals[: trace.captured_count])]
         args += [inputs(ROW, i, aval) for i, aval in enumerate(avals[trace.captured_count :])]
         self.size: int = theta.size
         self.outputs: list[Node] = list(scalariser.call(trace.jaxpr, args)[0].flat)
-        self.predictors: list[Predictor] = find_predictors(graph, self.outputs)
+        self.predictors: list[Predictor] = find_predictors(graph, self.outputs, in_parameters)
         if not 0 < len(self.predictors) <= MAX_PREDICTORS:
             raise NotScalar(f"the parameters act through {len(self.predictors)} separate quantities")
         graph.variables = self.variables = tuple(predictor.node for predictor in self.predictors)
@@ -61,6 +68,8 @@ class Formula:
         def load(node: Node) -> Array:
             reads, which, position = node.detail
             array = jnp.asarray(inputs[reads == ROW][which])
+            if node.length:
+                return jnp.moveaxis(array, array.shape.index(node.length), -1).reshape(-1, node.length)[position]
             return array.ravel()[position] if array.ndim else array
 
         return load

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -43,6 +44,14 @@ _OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "stop_gradient": (lax.stop_gradient, lambda x: x),
 }
 NATIVE = frozenset(_OPERATIONS)
+# What can be had from outside of a node that is tied to a loop.
+EXITS = ("sum", "last", "stacked")
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    length: int
+    reverse: bool
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -53,6 +62,15 @@ class Node:
     - `"convert"`, a change of dtype;
     - `"foreign"`, an output of a JAX operation, described in `detail`;
     - `"custom"`, equal to its first argument, and differentiated by a user's rule in the others.
+
+    A node with a `length` stands for one scalar at each of that many steps. It may also be:
+
+    - `"vector"`, a constant;
+    - `"state"`, of a recursion, whose arguments are its first value and its next. They make the graph cyclic.
+
+    Whatever is computed step by step from a state is tied to its `loop`. Of such a node, `"stacked"` has all the values
+    untied, `"sum"` adds them, and `"whole"` holds them as one operand; `"last"` is a state after the last step. `stage`
+    counts the loops that must have run before the node is known.
     """
 
     id: int
@@ -61,6 +79,21 @@ class Node:
     detail: Any
     dtype: np.dtype
     reads: int
+    length: int = 0
+    loop: Loop | None = None
+    stage: int = 0
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether its value at a step follows from its arguments' at that step."""
+        if self.op == "foreign":
+            return bool(self.length and self.detail[0].stepwise)
+        return bool(self.length) and self.op not in ("input", "vector", "stacked")
+
+
+def operands(node: Node) -> tuple[Node, ...]:
+    """The arguments that a node's value is computed from."""
+    return node.args[:1] if node.op == "custom" else node.args
 
 
 def upstream(outputs: Iterable[Node], enter: Callable[[Node], Iterable[Node]] = lambda n: n.args) -> list[Node]:
@@ -76,16 +109,16 @@ def upstream(outputs: Iterable[Node], enter: Callable[[Node], Iterable[Node]] = 
 
 
 def evaluate(
-    outputs: Sequence[Node], known: Mapping[Node, Any], load: Callable[[Node], Any], *, on_host: bool = False
+    outputs: Sequence[Node], known: Mapping[Node, Any], load: Callable[[Node], Any], *, one_step: bool = False
 ) -> list[Any]:
     """The values of `outputs`, given some nodes' values and a function that reads any other input.
 
-    Values are JAX scalars, or with `on_host` NumPy vectors, which need no compilation.
+    Values are JAX scalars, and vectors for nodes that have a length, unless they are those of `one_step`.
     """
     values: dict[Any, Any] = dict(known)
 
     def needs(node: Node) -> tuple[Node, ...]:
-        return () if node in known else node.args[:1] if node.op == "custom" else node.args
+        return () if node in known else operands(node)
 
     for node in upstream(outputs, needs):
         if node in known:
@@ -97,15 +130,22 @@ def evaluate(
             values[node] = load(node)
         elif node.op == "convert":
             values[node] = args[0].astype(node.dtype)
-        elif node.op == "custom":
+        elif node.op == "vector":
+            values[node] = node.detail.value
+        elif node.op in ("custom", "whole"):
             values[node] = args[0]
+        elif node.op == "sum":
+            values[node] = jnp.sum(args[0])
         elif node.op == "foreign":
             operation, position = node.detail
             if (operation, node.args) not in values:
-                values[operation, node.args] = (operation.evaluate_on_host if on_host else operation.evaluate)(args)
+                axes = [0 if arg.length else None for arg in node.args]
+                mapped = node.is_stepwise and not (one_step or operation.elementwise)
+                run = jax.vmap(operation.evaluate, (axes,)) if mapped else operation.evaluate
+                values[operation, node.args] = run(args)
             values[node] = values[operation, node.args][position]
         else:
-            values[node] = _OPERATIONS[node.op][on_host](*args)
+            values[node] = _OPERATIONS[node.op][0](*args)
     return [values[node] for node in outputs]
 
 
@@ -122,13 +162,39 @@ class Graph:
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def node(self, op: str, args: Sequence[Node], detail: Any, dtype: np.dtype, reads: int = 0) -> Node:
+    def node(
+        self, op: str, args: Sequence[Node], detail: Any, dtype: np.dtype, reads: int = 0, length: int | None = None
+    ) -> Node:
+        """A node that is given no `length` is computed step by step, and takes its operands' length and loop."""
         key = op, tuple(args), detail.tobytes() if op == "constant" else detail, dtype
-        if key not in self._nodes:
-            for arg in args:
-                reads |= arg.reads
-            self._nodes[key] = Node(len(self._nodes), op, tuple(args), detail, dtype, reads)
-        return self._nodes[key]
+        if key in self._nodes:
+            return self._nodes[key]
+        made = Node(0, op, tuple(args), detail, dtype, reads, length or 0)
+        if length is None and (stepping := [arg for arg in operands(made) if arg.length]):
+            made.length = stepping[0].length
+            made.loop = max(stepping, key=lambda arg: (arg.loop is not None, arg.stage)).loop
+            if op != "custom":
+                made.args = tuple(arg if arg.loop is made.loop else self.over_steps("stacked", arg) for arg in args)
+        for arg in made.args:
+            made.reads |= arg.reads
+            made.stage = max(made.stage, arg.stage + (op in EXITS and arg.loop is not None))
+        made.id, self._nodes[key] = len(self._nodes), made
+        return made
+
+    def state(self, loop: Loop, dtype: np.dtype, given: Sequence[Node]) -> Node:
+        """A new state of a loop that reads the `given` nodes. Its arguments are set once its next value is known."""
+        state = self.node("state", given, len(self), dtype, length=loop.length)
+        state.args, state.loop = (), loop
+        return state
+
+    def over_steps(self, op: str, x: Node, length: int = 0) -> Node:
+        """One of the `EXITS`, or `"whole"`. A sum is told the `length`, because x may be the same at every step."""
+        if op == "sum" and not x.length:
+            return self.mul(self.constant(length, x.dtype), x)
+        if not x.length or (op == "stacked" and x.loop is None):
+            return x
+        x = self.over_steps("stacked", x) if op == "whole" else x
+        return self.node(op, (x,), length, x.dtype, length=x.length if op == "stacked" else 0)
 
     def constant(self, value: Any, dtype: np.dtype = FLOAT) -> Node:
         value = np.asarray(value).astype(dtype)[()]
@@ -223,17 +289,28 @@ class Graph:
                 return ()
             return node.args[1:] if node.op in ("custom", "where") else node.args
 
+        states = []
         for node in upstream(outputs, needs):
-            if node not in known:
-                tangents = [known[arg] for arg in needs(node)]
-                still = all(tangent is self.zero for tangent in tangents)
-                known[node] = self.zero if still else self._chain(node, tangents)
+            if node in known:
+                continue
+            if node.loop is not None and node.op == "state":
+                moves = any(known.get(reached, self.zero) is not self.zero for reached in upstream([node], needs))
+                known[node] = self.state(node.loop, FLOAT, [node]) if moves else self.zero
+                states += [node] if moves else []
+                continue
+            tangents = [known[arg] for arg in needs(node)]
+            still = all(tangent is self.zero for tangent in tangents)
+            known[node] = self.zero if still else self._chain(node, tangents)
+        for state in states:
+            known[state].args = tuple(known[arg] for arg in state.args)
         return [known[node] for node in outputs]
 
     def _chain(self, node: Node, tangents: list[Node]) -> Node:
         op, args = node.op, node.args
         if op == "add":
             return self.add(*tangents)
+        if op in (*EXITS, "whole"):
+            return self.over_steps(op, tangents[0], node.detail)
         if op == "mul":
             return self.add(self.mul(tangents[0], args[1]), self.mul(args[0], tangents[1]))
         if op == "reciprocal":

@@ -23,12 +23,14 @@ def _moving(node: Node) -> list[Node]:
     return [arg for arg in node.args if arg.reads & THETA]
 
 
-def _affine_forms(graph: Graph, outputs: list[Node]) -> dict[Node, dict[int | None, Node]]:
+def _affine_forms(graph: Graph, outputs: list[Node], in_parameters: bool) -> dict[Node, dict[int | None, Node]]:
     """For each node that is affine in θ, its coefficients by parameter, and under None its offset."""
     forms: dict[Node, dict[int | None, Node]] = {}
     for node in upstream(outputs, _moving):
         moving = _moving(node)
         if not node.reads & THETA or node.dtype != FLOAT or any(arg not in forms for arg in moving):
+            continue
+        if node.length or (in_parameters and node.op != "input"):
             continue
         parts = [forms.get(arg) or {None: arg} for arg in node.args]
         if node.op == "input":
@@ -45,9 +47,9 @@ def _affine_forms(graph: Graph, outputs: list[Node]) -> dict[Node, dict[int | No
     return forms
 
 
-def find_predictors(graph: Graph, outputs: list[Node]) -> list[Predictor]:
+def find_predictors(graph: Graph, outputs: list[Node], in_parameters: bool = False) -> list[Predictor]:
     """Affine nodes that separate `outputs` from θ, with no sum of several parameters inside two of them."""
-    forms = _affine_forms(graph, outputs)
+    forms = _affine_forms(graph, outputs, in_parameters)
     # For each node, the sums of several parameters that it is built from, as the bits of an integer.
     sums: dict[Node, int] = {}
     for node, form in forms.items():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -28,7 +29,7 @@ def array_of(nodes: Sequence[Node], shape: Sequence[int]) -> np.ndarray:
     return result.reshape(shape)
 
 
-def _map(fn: Callable[..., Node], *arrays: np.ndarray) -> np.ndarray:
+def map_nodes(fn: Callable[..., Node], *arrays: np.ndarray) -> np.ndarray:
     shape = np.broadcast_shapes(*(a.shape for a in arrays))
     columns = [np.broadcast_to(a, shape).ravel() for a in arrays]
     return array_of([fn(*args) for args in zip(*columns, strict=True)], shape)
@@ -42,26 +43,33 @@ def _unflatten(flat: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> list[A
 class Operation:
     """A JAX operation that the graph has no rule for, as a function of flat lists of scalars."""
 
-    def __init__(self, scalariser: "Scalariser", eqn: Any, elementwise: bool) -> None:
-        self._scalariser, self.eqn = scalariser, eqn
+    def __init__(self, scalariser: "Scalariser", eqn: Any, elementwise: bool, stepwise: bool = True) -> None:
+        self._scalariser, self.eqn, self.elementwise, self.stepwise = scalariser, eqn, elementwise, stepwise
         self._shapes = [() if elementwise else v.aval.shape for v in eqn.invars]
+        self._short = [scalariser.short(shape) for shape in self._shapes]
         self._rules: dict[Hashable, Any] = {}
 
-    def evaluate(self, args: Sequence[Any]) -> list[Any]:
-        arrays = [
-            jax.numpy.stack(parts).reshape(shape) if shape else parts[0]
-            for parts, shape in zip(_unflatten(args, self._shapes), self._shapes, strict=True)
-        ]
-        return [x for out in bind(self.eqn, *arrays) for x in (out.ravel() if out.ndim else [out])]
+    def _joined(self, parts: Sequence[Any], shape: tuple[int, ...]) -> Any:
+        if (axis := self._scalariser.long_axis(shape)) is None:
+            return jnp.stack(parts).reshape(shape) if shape else parts[0]
+        vectors = jnp.stack([jnp.broadcast_to(part, shape[axis]) for part in parts])
+        return jnp.moveaxis(vectors.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis]), -1, axis)
 
-    def evaluate_on_host(self, args: Sequence[Any]) -> list[np.ndarray]:
-        with jax.core.eval_context():
-            return [np.asarray(x) for x in jax.vmap(self.evaluate)(np.broadcast_arrays(*args, np.zeros(1))[:-1])]
+    def _parts(self, array: Any) -> list[Any]:
+        if (axis := self._scalariser.long_axis(array.shape)) is None:
+            return list(array.ravel()) if array.ndim else [array]
+        return list(jnp.moveaxis(array, axis, -1).reshape(-1, array.shape[axis]))
+
+    def evaluate(self, args: Sequence[Any]) -> list[Any]:
+        if self.elementwise:
+            return bind(self.eqn, *(jnp.broadcast_arrays(*args) if any(map(np.ndim, args)) else args))
+        arrays = map(self._joined, _unflatten(args, self._short), self._shapes)
+        return [part for result in bind(self.eqn, *arrays) for part in self._parts(result)]
 
     def tangents(self, args: Sequence[Node], tangents: Sequence[Node]) -> list[Node]:
         """The outputs' tangents, by JAX's own rule for the operation, itself turned into nodes."""
         primals, moves = (
-            [array_of(parts, shape) for parts, shape in zip(_unflatten(x, self._shapes), self._shapes, strict=True)]
+            [array_of(parts, shape) for parts, shape in zip(_unflatten(x, self._short), self._short, strict=True)]
             for x in (args, tangents)
         )
         zero = self._scalariser.graph.zero
@@ -98,6 +106,15 @@ class Scalariser:
         self.graph = graph
         self._operations: dict[Hashable, Operation] = {}
 
+    def long_axis(self, shape: Sequence[int]) -> int | None:
+        """The axis that is not taken apart into nodes. Here there is none."""
+        return None
+
+    def short(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of an array's nodes."""
+        axis = self.long_axis(shape)
+        return tuple(1 if i == axis else size for i, size in enumerate(shape))
+
     def constants(self, value: Any, dtype: Any = None) -> np.ndarray:
         if isinstance(value, jax.core.Tracer):
             raise NotScalar("a custom derivative closes over a traced value")
@@ -114,7 +131,7 @@ class Scalariser:
             raise NotScalar(f"it uses `{eqn.primitive.name}`")
         if any(var.aval.dtype.kind == "c" for var in [*eqn.invars, *eqn.outvars]):  # type: ignore[attr-defined]
             raise NotScalar("it uses complex numbers")
-        self._require_room(sum(math.prod(aval.shape) for aval in avals))
+        self._require_room(sum(math.prod(self.short(aval.shape)) for aval in avals))
         result = self._equation(eqn, args)
         return result if isinstance(result, list) else [result]
 
@@ -143,18 +160,21 @@ class Scalariser:
         if name in _INDEXING and (moved := self._index(eqn, args)) is not None:
             return moved
         if (scalar_rule := self._scalar_rule(eqn)) is not None:
-            return _map(scalar_rule, *args)
+            return map_nodes(scalar_rule, *args)
         flat = [node for arg in args for node in arg.flat]
         if any(node.reads & THETA for node in flat) or any(arg.size == 0 for arg in args):
             raise NotScalar(f"the parameters pass through `{name}`")
         return self._outputs(eqn, "foreign", Operation(self, eqn, elementwise=False), lambda _: flat)
 
     def _outputs(self, eqn: Any, op: str, operation: Operation, args: Callable[[int], list[Node]]) -> list[Any]:
-        avals = [v.aval for v in eqn.outvars]
-        dtypes = [aval.dtype for aval in avals for _ in range(math.prod(aval.shape))]
-        nodes = [self.graph.node(op, args(i), (operation, i), dtype) for i, dtype in enumerate(dtypes)]
-        shapes = [aval.shape for aval in avals]
-        return [array_of(parts, s) for parts, s in zip(_unflatten(nodes, shapes), shapes, strict=True)]
+        results: list[np.ndarray] = []
+        for aval in (var.aval for var in eqn.outvars):
+            axis, shape, first = self.long_axis(aval.shape), self.short(aval.shape), sum(x.size for x in results)
+            length = None if operation.stepwise else 0 if axis is None else aval.shape[axis]
+            places = range(first, first + math.prod(shape))
+            nodes = [self.graph.node(op, args(i), (operation, i), aval.dtype, length=length) for i in places]
+            results.append(array_of(nodes, shape))
+        return results
 
     def _custom(self, eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
         results = self.call(eqn.params["call_jaxpr"], args)
@@ -224,12 +244,12 @@ class Scalariser:
         for x, contracted, batch in zip(args, *dimensions, strict=True):
             rest = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
             sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, rest, contracted)]
-            x = _map(lambda node: self.graph.convert(node, dtype), x)
+            x = map_nodes(lambda node: self.graph.convert(node, dtype), x)
             laid_out.append(x.transpose([*batch, *rest, *contracted]).reshape(sizes))
             free += [x.shape[axis] for axis in rest]
         left, right = laid_out
         self._require_room(2 * left.size * right.shape[1])
-        sums = self._reduce("add", _map(self.graph.mul, left[:, :, None], right[:, None]), [3])
+        sums = self._reduce("add", map_nodes(self.graph.mul, left[:, :, None], right[:, None]), [3])
         return sums.reshape([*(args[0].shape[axis] for axis in dimensions[1][0]), *free])
 
     def _index(self, eqn: Any, args: list[np.ndarray]) -> np.ndarray | None:
@@ -270,4 +290,4 @@ class Scalariser:
         low, high = (graph.constant(t, index.dtype) for t in trials[[0, -1]])
         clipped = graph.convert(graph.apply("min", graph.apply("max", index, low), high), np.dtype(np.int64))
         which = graph.add(clipped, graph.constant(-trials[0], clipped.dtype))
-        return _map(lambda *options: self._select(which, *options), *(cases[t, ...] for t in range(len(trials))))
+        return map_nodes(lambda *options: self._select(which, *options), *(cases[t, ...] for t in range(len(trials))))

@@ -18,6 +18,7 @@ from .._compiling.staging import stored
 from .designs import Design
 from .formula import Formula, take
 from .graph import ROW, THETA, Node, evaluate, upstream
+from .loops import evaluate_with_loops
 
 T = TypeVar("T")
 
@@ -84,7 +85,7 @@ class PreparedRows:
         nodes, given = list(dict.fromkeys(nodes)), list(known)
 
         def row(*values: Array) -> list[Array]:
-            return evaluate(nodes, dict(zip(given, values, strict=True)), self.formula.loader(((), ())))
+            return evaluate_with_loops(nodes, dict(zip(given, values, strict=True)), self.formula.loader(((), ())))
 
         results = jax.vmap(row, [axes.get(node) for node in given], axis_size=self.n)(*known.values())
         return dict(zip(nodes, results, strict=True))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
-from .calls import plain_call
+from .calls import plain_call, scan_operands, scan_results
 from .indices import type_of
 from .interpreter import AnyJaxpr, interpret, opened
 
@@ -64,6 +64,19 @@ def _hides_digits(eqn: JaxprEqn) -> bool:
     return name in ("dot_general", "is_finite")
 
 
+def _running_sums(scan: JaxprEqn) -> list[bool]:
+    """Which results of a scan are a sum over its steps that no step looks at."""
+    body = opened(scan.params["jaxpr"])
+    states, (following, stacked) = scan_operands(scan, body.invars)[1], scan_results(scan, body.outvars)
+
+    def is_sum(state: Var, result: Var | Literal) -> bool:
+        readers = [eqn for eqn in body.eqns if any(var is state for var in eqn.invars)]
+        added = len(readers) == 1 and readers[0].primitive.name == "add" and readers[0].outvars[0] is result
+        return added and all(var is not state for var in body.outvars)
+
+    return [*map(is_sum, states, following), *[False] * len(stacked)]
+
+
 def _shown_operands(eqn: JaxprEqn, shown: Sequence[bool], found: set[Var]) -> list[bool]:
     name, count = eqn.primitive.name, len(eqn.invars)
     if _hides_digits(eqn):
@@ -75,7 +88,8 @@ def _shown_operands(eqn: JaxprEqn, shown: Sequence[bool], found: set[Var]) -> li
         _walk(eqn.params["cond_jaxpr"], None, found)
         first, body = eqn.params["cond_nconsts"], _walk(eqn.params["body_jaxpr"], None, found)
         return [True] * first + body[: eqn.params["body_nconsts"]] + [True] * len(shown)
-    inner = [_walk(body, shown if name in _CALLS else None, found) for body in jaxprs_in_params(eqn.params)]
+    results = shown if name in _CALLS else [not flag for flag in _running_sums(eqn)] if name == "scan" else None
+    inner = [_walk(body, results, found) for body in jaxprs_in_params(eqn.params)]
     if name in _CALLS or name == "scan":
         flags = [any(each) for each in zip(*inner, strict=True)]
         return [True] * (count - len(flags)) + flags

@@ -32,6 +32,7 @@ REARRANGING: dict[str, NumpyRule] = {
     "stack": lambda *xs, axis, **_: np.stack(xs, axis),
     "unstack": lambda x, *, axis, **_: [np.moveaxis(x, axis, 0)[i, ...] for i in range(x.shape[axis])],
     "split": lambda x, *, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "tile": lambda x, *, reps, **_: np.tile(x, reps),
     "copy": lambda x, **_: x,
 }
 

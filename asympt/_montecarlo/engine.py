@@ -47,6 +47,7 @@ class _Split:
     once: Jaxpr
     each: Jaxpr
     largest: int
+    steps: int
     width: int
     compiling: threading.Lock = field(default_factory=threading.Lock)
 
@@ -78,7 +79,10 @@ def _split(closed: ClosedJaxpr) -> _Split:
     first = whole.replace(invars=[v for v in whole.invars if v not in own], outvars=handed, eqns=once, debug_info=info)
     second = whole.replace(invars=[*own, *handed], eqns=each, debug_info=info)
     sizes = [math.prod(getattr(v.aval, "shape", ())) for eqn in equations(second) for v in eqn.outvars]
-    return _Split(list(opened.consts), first, second, max([1, *sizes]), whole.outvars[0].aval.shape[0])
+    steps = [eqn.params["length"] for eqn in equations(second) if eqn.primitive.name == "scan"]
+    return _Split(
+        list(opened.consts), first, second, max([1, *sizes]), max([0, *steps]), whole.outvars[0].aval.shape[0]
+    )
 
 
 class _Version(NamedTuple):
@@ -160,7 +164,7 @@ class Engine:
     `shared` are arrays whose values may change between runs without a new compilation.
     """
 
-    def __init__(self, replicate: Callable[..., Array], shared: Sequence[Any]) -> None:
+    def __init__(self, replicate: Callable[..., Array], shared: Sequence[Any], reps: int | None = None) -> None:
         self._replicate = replicate
         self._stages: dict[Any, tuple[_Stage, list[Array]]] = {}
         self._lock = threading.Lock()
@@ -173,7 +177,7 @@ class Engine:
         return self._fast.traced
 
     def block_size(self, device: jax.Device, reps: int) -> int:
-        return policy_for(device).block_size(device, self._fast.split.largest, reps)
+        return policy_for(device).block_size(device, self._fast.split.largest, reps, self._fast.split.steps)
 
     def chunk_size(self, device: jax.Device, block: int) -> int:
         """How many replicates are worth handing to a worker at once."""

@@ -192,10 +192,14 @@ class Objective(Record):
         """The rows of fn(part), joined, over such parts."""
         return self.scan(lambda part: ((), fn(part)), width)[1]
 
+    def _plain_passes(self) -> "Passes":
+        if self.program.for_passes is None:
+            return Passes(self)
+        return _FormulaPasses(self, reused=True) if self.length <= chunk_length(self.columns) else _ChunkedPasses(self)
+
     def passes(self) -> "Passes":
         """The function from θ to its `Sums`. Make it outside a loop: that is when the data are prepared."""
-        at_once = self.program.formula is not None and self.length <= chunk_length(self.columns)
-        passes = _FormulaPasses(self, reused=True) if at_once else Passes(self)
+        passes = self._plain_passes()
         return passes if special_gaps(self.program.trace) is None else _InterpolatedPasses(passes)
 
     def gram(self, rows: Array) -> Array:
@@ -211,33 +215,38 @@ class Objective(Record):
 
 
 class Passes:
-    """Passes over an objective's rows, a chunk at a time."""
+    """Passes over an objective's rows, a chunk at a time, with JAX's own derivatives."""
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
 
     def __call__(self, theta: Array) -> Sums:
-        if self.objective.program.formula is None:
-            # A solver's last steps are as small as a nudge of any other number would be.
-            moved = nudged(self.objective.program, theta, zeros_only=True)
-            return self.objective.in_chunks(lambda part: _array_sums(part, moved), len(theta))
+        # A solver's last steps are as small as a nudge of any other number would be.
+        moved = nudged(self.objective.program, theta, zeros_only=True)
+        return self.objective.in_chunks(lambda part: _array_sums(part, moved), len(theta))
+
+    def without_bread(self, theta: Array) -> Sums:
+        """For a caller that drops the bread, and so is limited by the speed of memory."""
+        return self(theta)
+
+    def meat(self, theta: Array) -> Array:
+        return self.objective.in_chunks(lambda part: part.gram(part.scores(theta)), len(theta))
+
+
+class _ChunkedPasses(Passes):
+    """Passes of a formula over rows that are too many to prepare at once."""
+
+    def __call__(self, theta: Array) -> Sums:
         return self.objective.in_chunks(lambda part: _FormulaPasses(part)(theta))
 
     def without_bread(self, theta: Array) -> Sums:
-        """For a caller that drops the bread, and so is limited by the speed of memory.
-
-        A wide design is read where it lies, all at once, and other rows in chunks that stay in one core's cache.
-        """
+        """A wide design is read where it lies, all at once, and other rows in chunks that stay in one core's cache."""
         formula, columns = self.objective.program.formula, self.objective.columns
-        if formula is None:
-            return self(theta)
-        if len(theta) >= _WIDE and formula.copied_coefficients(columns) <= len(theta) // 8:
+        if formula is not None and len(theta) >= _WIDE and formula.copied_coefficients(columns) <= len(theta) // 8:
             return _FormulaPasses(self.objective)(theta)
         return self.objective.in_chunks(lambda part: _FormulaPasses(part)(theta), 8 * len(theta))
 
     def meat(self, theta: Array) -> Array:
-        if self.objective.program.formula is None:
-            return self.objective.in_chunks(lambda part: part.gram(part.scores(theta)), len(theta))
         return self.objective.in_chunks(lambda part: _FormulaPasses(part).meat(theta))
 
 
@@ -255,7 +264,7 @@ class _InterpolatedPasses(Passes):
         return self.objective._across(theta, self._plain.without_bread)
 
     def meat(self, theta: Array) -> Array:
-        if self.objective.program.formula is None:
+        if type(self._plain) is Passes:
             # It is made of `scores`, which are interpolated already.
             return self._plain.meat(theta)
         return self.objective._across(theta, self._plain.meat)
@@ -279,8 +288,8 @@ class _FormulaPasses(Passes):
 
     def __init__(self, objective: Objective, reused: bool = False) -> None:
         super().__init__(objective)
-        formula, found = objective.program.formula, objective.program.derivatives
-        assert formula is not None and found is not None
+        assert objective.program.for_passes is not None
+        formula, found = objective.program.for_passes
         self._found = found
         self._nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.hessian.values()]
         self._products = {(a, b): formula.graph.mul(found.slopes[a][0], found.slopes[b][0]) for a, b in found.hessian}

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._derivatives.formula import Formula
-from .._derivatives.graph import Node
-from .._derivatives.scalarise import NotScalar
 from .._derivatives.tracing import Inputs, Trace
 from .._derivatives.untaken_branches import guarded
 from .._inputs.aliases import Constraints
@@ -25,23 +24,8 @@ from .._jaxprs.thresholds import compares_rounded_data
 from .._smoothness.dependence import Degree
 from .._smoothness.smoothing import smoothed_trace, trace_with_given_sides
 from .._smoothness.switches import Switches, find_switches
+from .formulas import Derivatives, describe, plain_form, structured_form
 from .goals import MAXIMUM, SQUARES, Goal
-
-# More equations than this compile faster, and run no slower, as array code.
-_MAX_SCALAR_EQUATIONS = 40
-
-
-@dataclass(frozen=True)
-class Derivatives:
-    """Nodes for a row's term and its derivatives in the formula's predictors.
-
-    For a maximand `terms` has one node, `slopes[a]` its derivative in predictor a, and `hessian[a, b]` its
-    second derivatives for b ≤ a. For equations `slopes[a]` has a node for each, and there is no `hessian`.
-    """
-
-    terms: list[Node]
-    slopes: list[list[Node]]
-    hessian: dict[tuple[int, int], Node]
 
 
 class Source(NamedTuple):
@@ -57,7 +41,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Without a `formula`, JAX differentiates the function as array code, and `path` says why.
+    """Without a `formula`, JAX differentiates the function as array code, unless there is one `for_passes`.
 
     `switches` is None only if the function is proved smooth.
     """
@@ -73,12 +57,11 @@ class Program:
     origin: tuple[Source, Table]
     formula: Formula | None
     derivatives: Derivatives | None
-    path: str
     switches: Switches | None
 
     def with_smooth_trace(self, trace: Trace) -> "Program":
         """The same kind of problem for another function, which is smooth by construction."""
-        formula, derivatives, _ = _scalar_form(trace, self.goal, self.whole_sample)
+        formula, derivatives = plain_form(trace, self.goal, self.whole_sample)
         return dataclasses.replace(self, trace=trace, formula=formula, derivatives=derivatives, switches=None)
 
     @functools.cached_property
@@ -110,6 +93,27 @@ class Program:
             if any(node is not zero for node in ([found.hessian[a, a]] if self.maximises else found.slopes[a])):
                 curved.update(predictor.parameters)
         return len(curved) < self.layout.size
+
+    @functools.cached_property
+    def _structured(self) -> tuple[Formula, Derivatives] | str:
+        with jax.core.eval_context():
+            return structured_form(self.trace, self.goal, self.whole_sample)
+
+    @property
+    def for_passes(self) -> tuple[Formula, Derivatives] | None:
+        """The formula that the solver's passes use. One with loops, branches or matrices serves nothing else."""
+        if self.formula is not None and self.derivatives is not None:
+            return self.formula, self.derivatives
+        return None if isinstance(self._structured, str) else self._structured
+
+    @property
+    def path(self) -> str:
+        """How the derivatives are computed, and if by the slow route, why."""
+        if self.formula is not None:
+            return describe(self.formula)
+        if isinstance(self._structured, str):
+            return f"general: {self._structured}"
+        return "structured: scalar derivatives through loops, branches and matrices"
 
     @functools.cached_property
     def must_be_compiled(self) -> bool:
@@ -151,42 +155,6 @@ class Program:
         return tuple(table.columns[position].read(dtype) for position, dtype in self.trace.reads)
 
 
-def _differentiate(formula: Formula, goal: Goal) -> Derivatives:
-    graph, terms = formula.graph, goal.term_nodes(formula.graph, formula.outputs)
-    if not goal.maximises:
-        if len(terms) > _MAX_SCALAR_EQUATIONS:
-            raise NotScalar(f"it has more than {_MAX_SCALAR_EQUATIONS} equations")
-        return Derivatives(terms, formula.slopes(terms), {})
-    slopes = formula.slopes(terms)
-    hessian = {
-        (a, b): graph.derivatives(slopes[b], variable)[0]
-        for a, variable in enumerate(formula.variables)
-        for b in range(a + 1)
-    }
-    return Derivatives(terms, slopes, hessian)
-
-
-def _describe(formula: Formula) -> str:
-    widths = [len(p.parameters) for p in formula.predictors if not p.is_parameter]
-    lone = len(formula.predictors) - len(widths)
-    parameters = "parameters" if lone > 1 else "parameter"
-    if not widths:
-        return f"row-wise: scalar derivatives in {lone} {parameters}"
-    others = f", and {lone} other {parameters}" if lone else ""
-    return f"linear predictor: {' and '.join(map(str, widths))} coefficients{others}"
-
-
-def _scalar_form(trace: Trace, goal: Goal, whole_sample: bool) -> tuple[Formula | None, Derivatives | None, str]:
-    """The function's formula and its derivatives, if it has one, and the `path` that says so."""
-    try:
-        if whole_sample:
-            raise NotScalar("its terms depend on the whole sample")
-        formula = Formula(trace)
-        return formula, _differentiate(formula, goal), _describe(formula)
-    except NotScalar as reason:
-        return None, None, f"general: {reason}"
-
-
 def known_positive(chart: Chart) -> np.ndarray:
     """Which elements of θ are positive inside the domain."""
     return np.concatenate(
@@ -206,11 +174,11 @@ def analyse(problem: Source, layout: Layout, chart: Chart, traced: Trace, blank:
     if switches is not None:
         traced = switches.with_safe_roots
     try:
-        formula, derivatives, path = _scalar_form(traced, problem.goal, problem.whole_sample)
+        formula, derivatives = plain_form(traced, problem.goal, problem.whole_sample)
     except (NotImplementedError, ValueError) as error:
         raise TypeError(
             f"JAX cannot differentiate the {problem.role}: {error}. asympt.special has versions of the special "
             "functions that it can."
         ) from error
     flags = problem.goal, problem.role, problem.is_likelihood, problem.whole_sample
-    return Program(*flags, layout, chart, traced, (problem, blank), formula, derivatives, path, switches)
+    return Program(*flags, layout, chart, traced, (problem, blank), formula, derivatives, switches)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,11 +12,13 @@ import numpy as np
 from jax import Array
 
 from .._compiling.staging import is_traced
+from .._derivatives.graph import Node
+from .._derivatives.loops import evaluate_with_loops
 from .._derivatives.tracing import Inputs
 from .._inputs.aliases import DataLike, Params
 from .._inputs.data import Column, Table
 from .._inputs.layout import Layout
-from .objective import Objective
+from .objective import Objective, Passes, Sums
 from .prepare import prepare
 from .problems import Problem
 
@@ -61,6 +63,44 @@ class WholeSample(Objective):
 
     def _scores_as_written(self, theta: Array) -> Array:
         return jax.jacfwd(lambda at: jax.vmap(self.program.goal.term)(self._outputs_as_written(at)))(theta)
+
+    def _plain_passes(self) -> Passes:
+        plain = self.weights is None and not self.sees_weights
+        return _SeriesPasses(self) if plain and self.program.for_passes is not None else Passes(self)
+
+
+class _SeriesPasses(Passes):
+    """Passes of a formula whose one term stands for all of them, and whose predictors are the parameters."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective)
+        assert objective.program.for_passes is not None
+        self._formula, self._found = objective.program.for_passes
+        self._slopes = [slopes[0] for slopes in self._found.slopes]
+        self._places = [predictor.parameters[0] for predictor in self._formula.predictors]
+
+    def _sums(self, theta: Array, nodes: Sequence[Node]) -> Array:
+        formula, length = self._formula, self.objective.length
+        known = {variable: theta[place] for variable, place in zip(formula.variables, self._places, strict=True)}
+        totals = [formula.graph.over_steps("sum", node, length) for node in nodes]
+        return jnp.stack(evaluate_with_loops(totals, known, formula.loader(self.objective.inputs_at(0))))
+
+    def _symmetric(self, entries: Array) -> Array:
+        """From an entry for each of the Hessian's pairs of predictors."""
+        index = np.full((self._formula.size,) * 2, len(entries))
+        for i, (a, b) in enumerate(self._found.hessian):
+            index[self._places[a], self._places[b]] = index[self._places[b], self._places[a]] = i
+        return jnp.append(entries, 0.0)[index]
+
+    def __call__(self, theta: Array) -> Sums:
+        slopes = dict(zip(self._places, self._slopes, strict=True))
+        score = [slopes.get(place, self._formula.graph.zero) for place in range(len(theta))]
+        sums = self._sums(theta, [*self._found.terms, *score, *self._found.hessian.values()])
+        return Sums(sums[1 : 1 + len(theta)], -self._symmetric(sums[1 + len(theta) :]), sums[0], None)
+
+    def meat(self, theta: Array) -> Array:
+        products = [self._formula.graph.mul(self._slopes[a], self._slopes[b]) for a, b in self._found.hessian]
+        return self._symmetric(self._sums(theta, products))
 
 
 class CaseWeighted(WholeSample):

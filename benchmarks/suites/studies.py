@@ -11,11 +11,12 @@ import asympt as ap
 
 from .. import jax_peers
 from ..idioms import IDIOMS
+from ..structured import STRUCTURED
 from ..timing import Contender, Row, seconds_per_replicate
 from ..workloads import WORKLOADS
 
 _CHECKED = 8
-_ALL = WORKLOADS | IDIOMS
+_ALL = WORKLOADS | IDIOMS | STRUCTURED
 
 
 def _ours(workload):
@@ -34,6 +35,8 @@ def _peers(name, chosen):
     workload = _ALL[name]
     if "jax" in chosen:
         yield "hand-written JAX", jax_peers.tuned(jax_peers.bare_newton, workload)
+    if "jax" in chosen and name in STRUCTURED:
+        yield "hand-written JAX, forward", jax_peers.tuned(jax_peers.forward_newton, workload)
     if "python" in chosen and workload.draw:
         from ..python_peers import looped
 

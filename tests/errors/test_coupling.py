@@ -13,6 +13,8 @@ from asympt._fitting.inputs import read_inputs
 N = 120
 RNG = np.random.default_rng(0)
 DATA = {"x": RNG.normal(size=N), "event": 1.0 * (RNG.random(N) < 0.6), "set": np.arange(N) // 5}
+# Its minimum is in the first quarter, where it looks like part of the past.
+DATA["rolled"] = np.roll(DATA["x"], 28 - DATA["x"].argmin())
 DATA["noise"] = RNG.normal(size=(N, 4)) / 2
 
 
@@ -40,7 +42,7 @@ def neighbours(b, d):
         (neighbours, "sandwich", Coupling.BOTH_SIDES),
         (lambda b, d: -((d["x"] - b) ** 2).reshape(3, -1).sum(1), "sandwich", Coupling.FEW_TERMS),
         (lambda b, d: -((d["x"][1:] - d["x"].mean() - b - 0.2 * d["x"][:-1]) ** 2), "hc1", Coupling.SAMPLE_STATISTIC),
-        (lambda b, d: -((d["x"] - d["x"].min() - b) ** 2), "sandwich", Coupling.SAMPLE_STATISTIC),
+        (lambda b, d: -((d["rolled"] - d["rolled"].min() - b) ** 2), "sandwich", Coupling.SAMPLE_STATISTIC),
         (lambda b, d: -((d["x"][:, None] + d["noise"] - b) ** 2).ravel(), "sandwich", Coupling.TERMS_OF_ONE_ROW),
         (lambda b, d: -((d["noise"] - 0.3 + b) ** 2).T.ravel(), "sandwich", Coupling.NONE),
     ],

@@ -53,7 +53,8 @@ FORMS = {
         lambda t, r: special.logsumexp(jnp.log(t[:2]) + stats.norm.logpdf(r["z"], t[2:4], t[4:6])),
         lambda t, r: r["y"] ** t[0] / jnp.sqrt(jnp.cumprod(t[1:4])).sum() + jnp.tanh(t.at[0].set(r["z"])[:2]).prod(),
     ],
-    "general: the parameters pass through": [_looped],
+    "structured": [_looped],
+    "general: the parameters pass through `sort`": [lambda t, r: jnp.sort(t[:3] * r["z"]) @ r["x"][:3] ** 2 * t[0]],
 }
 
 

@@ -49,6 +49,7 @@ def everything(odd, cube, whole):
         [lax.dynamic_slice(cube, (whole[0], whole[2], whole[5]), (1, 2, 2)), cube[::-1, 1:, ::2].T.ravel()],
         [lax.dynamic_update_slice(cube, -cube[:1, :2, :2], (whole[3], whole[5], whole[0]))],
         [jnp.concatenate([cube, cube], 1), jnp.stack([cube, -cube], 2), jnp.split(cube, [1], 2), jnp.unstack(cube)],
+        jnp.tile(cube, (2, 1, 3)),
         [lax.select_n(jnp.abs(whole) % 3, whole, 2 * whole, 3 * whole), lax.switch(whole[0], [jnp.sin, jnp.cos], cube)],
         lax.scan(lambda total, x: (total + x, total * x), cube[0, 0], cube[1], reverse=True),
         jax.vmap(lambda x: lax.while_loop(lambda state: state[0].sum() > 1, halve, (x, 0)))(9 * cube[0] ** 2),
