@@ -1,7 +1,10 @@
 """Compiles an outermost function with the settings that make it fast on a CPU."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +15,12 @@ from .._jaxprs.interpreter import equations
 _WRONG_IN_WIDE_VECTORS = frozenset({"atan", "atan2", "asin", "acos"})
 # How much LLVM optimises code that takes longer to compile than to run.
 QUICK_OPTIMISATION_LEVEL = 1
+# Seconds after which a compilation says that it is under way.
+_PATIENCE = 5.0
+_STILL_COMPILING = (
+    "asympt is compiling, which it does once for each model and shape of data. If the function has a long Python loop, "
+    "jax.lax.scan would be far quicker."
+)
 
 
 @functools.cache
@@ -47,6 +56,16 @@ def default_device() -> Any:
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
+@contextlib.contextmanager
+def _announced_if_slow() -> Iterator[None]:
+    timer = threading.Timer(_PATIENCE, logging.getLogger("asympt").warning, [_STILL_COMPILING])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def compile_tuned(
     fn: Callable[..., Any], args: Sequence[Any], device: jax.Device, *, threaded: bool, quick_compile: bool = False
 ) -> Any:
@@ -60,4 +79,5 @@ def compile_tuned(
         options = _cpu_options(threaded, quick_compile) if device.platform == "cpu" else {}
         if options and any(eqn.primitive.name in _WRONG_IN_WIDE_VECTORS for eqn in equations(traced.jaxpr)):
             options.pop("xla_cpu_prefer_vector_width", None)
-        return traced.lower().compile(options)
+        with _announced_if_slow():
+            return traced.lower().compile(options)

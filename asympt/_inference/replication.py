@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 # Every replicate is kept, and this many numbers take 2 GB.
 _MAX_NUMBERS = 2**28
+# Refits × rows × parameters that take some 50 ms, where compiling them well would take a second more.
+_BRIEF = 2**22
 
 
 def map_in_blocks(fn: Callable[[Array], T], items: Any, objective: Objective) -> T:
@@ -75,4 +77,5 @@ def replicate(fn: Callable[..., Array], plan: Any, functions: Any, reps: int, ro
         return one(replicate_key(root, number), join_arrays(structure, arrays), functions)
 
     shared = [root, *arrays]
-    return np.concatenate([rows for _, rows in run_chunks(Engine(row, shared), shared, reps)])
+    engine = Engine(row, shared, brief=reps * objective.length * objective.program.layout.size < _BRIEF)
+    return np.concatenate([rows for _, rows in run_chunks(engine, shared, reps)])

@@ -115,9 +115,8 @@ class _Stage:
         self.block, self.width, self._device = block, split.width, device
         self._slots = policy_for(device).blocks_per_call
         once = for_device(split.once, device)
-        self._once = tuning.compile_tuned(
-            lambda *args: jax.core.eval_jaxpr(once, (), *args), inputs, device, threaded=True
-        )
+        common = lambda *args: jax.core.eval_jaxpr(once, (), *args)
+        self._once = tuning.compile_tuned(common, inputs, device, threaded=True, quick_compile=quick_compile)
         handed = self.prepare(inputs)
 
         def of_block(numbers: Array, stragglers: Array, *handed: Any) -> Any:
@@ -161,11 +160,12 @@ class _Stage:
 class Engine:
     """Evaluates `replicate(number, *shared)`, which returns a float vector, for many numbers.
 
-    `shared` are arrays whose values may change between runs without a new compilation.
+    `shared` are arrays whose values may change between runs without a new compilation. A `brief` run would take
+    longer to compile well than to run.
     """
 
-    def __init__(self, replicate: Callable[..., Array], shared: Sequence[Any], reps: int | None = None) -> None:
-        self._replicate = replicate
+    def __init__(self, replicate: Callable[..., Array], shared: Sequence[Any], brief: bool = False) -> None:
+        self._replicate, self._brief = replicate, brief
         self._stages: dict[Any, tuple[_Stage, list[Array]]] = {}
         self._lock = threading.Lock()
         self._fallback: _Version | None = None
@@ -191,11 +191,11 @@ class Engine:
         version = self._fallback if fallback and self._fallback else self._fast
         split, constants = version.split, jax.device_put(version.constants, device)
 
-        def build() -> _Stage:
-            return _Stage(split, device, block, [*constants, *shared], quick_compile=fallback)
+        quick_compile = fallback or self._brief
+        build = lambda: _Stage(split, device, block, [*constants, *shared], quick_compile)
 
         with split.compiling:
-            return CACHE.fetch((split, device, block), build, COMPILED), constants
+            return CACHE.fetch((split, device, block, quick_compile), build, COMPILED), constants
 
     def _stage(
         self, fallback: bool, device: jax.Device, block: int, shared: Sequence[Any]

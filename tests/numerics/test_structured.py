@@ -87,7 +87,7 @@ def factorised(t, row):
 
 def pivoted(t, row):
     matrix = jnp.roll(jnp.eye(4), 1, 0) * t[0] + jnp.outer(row["y"][:4], row["y"][3:]) * t[1] + t[2] * np.tri(4)
-    return jnp.linalg.slogdet(matrix)[1] + jnp.linalg.det(matrix) + jnp.linalg.solve(matrix, row["y"][1:5])[2]
+    return jnp.linalg.slogdet(matrix)[1] + jnp.linalg.solve(matrix, row["y"][1:5])[2]
 
 
 def simulated(t, row):

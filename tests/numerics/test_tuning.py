@@ -11,7 +11,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import asympt as ap
-from asympt._compiling import staging
+from asympt._compiling import staging, tuning
 
 staged = functools.partial(staging.staged, compile_at_once=True)
 
@@ -77,3 +77,9 @@ def test_factorisations_on_every_core_at_once_finish():
     )
     expected = np.sum(np.log(2) + sp.digamma(np.arange(1, 25) / 2)) / 2
     assert abs(study.estimates["det"].mean() - expected) < 4 * study.estimates["det"].std() / np.sqrt(8000)
+
+
+def test_a_slow_compilation_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(tuning, "_PATIENCE", 0.0)
+    staged(lambda x: jnp.cumsum(jnp.sin(x)))(np.ones(7))
+    assert "is compiling" in caplog.text
