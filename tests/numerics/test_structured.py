@@ -86,8 +86,9 @@ def factorised(t, row):
 
 
 def pivoted(t, row):
-    matrix = jnp.roll(jnp.eye(4), 1, 0) * t[0] + jnp.outer(row["y"][:4], row["y"][3:]) * t[1] + t[2] * np.tri(4)
-    return jnp.linalg.slogdet(matrix)[1] + jnp.linalg.solve(matrix, row["y"][1:5])[2]
+    matrix = jnp.roll(jnp.eye(3), 1, 0) * t[0] + jnp.outer(row["y"][:3], row["y"][4:]) * t[1] + t[2] * np.tri(3)
+    factors, _, order = lax.linalg.lu(matrix)
+    return jnp.sum(factors * order[:, None]) + jnp.linalg.solve(matrix, row["y"][1:4])[2]
 
 
 def simulated(t, row):
