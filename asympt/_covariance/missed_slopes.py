@@ -30,7 +30,8 @@ _NO_VARIANCE = 1e-14
 
 def slopes_are_proved(trace: Trace) -> bool:
     """Whether a function of the parameters alone is smooth, so that JAX's slopes are its own."""
-    return find_switches(trace, np.zeros(trace.input_types[0].shape, bool), True, None) is None
+    switches = find_switches(trace, np.zeros(trace.input_types[0].shape, bool), True, None)
+    return switches is None or not (switches.found or switches.opaque)
 
 
 def _axes(spread: Spread) -> tuple[Array, Array | None]:

@@ -3,18 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from jax.extend.core import JaxprEqn
+
 from .._derivatives.formula import Formula
 from .._derivatives.graph import Node, upstream
 from .._derivatives.scalarise import NotScalar
 from .._derivatives.tracing import Trace
-from .._jaxprs.calls import scan_operands, scan_results
-from .._jaxprs.interpreter import equations
+from .._jaxprs.calls import plain_call, scan_operands, scan_results
+from .._jaxprs.interpreter import equations, interpret
 from .goals import Goal
 
 # More equations than this compile faster, and run no slower, as array code.
 _MAX_SCALAR_EQUATIONS = 40
 # So do loops and matrices whose derivatives take more nodes than this.
 _MAX_STRUCTURED_NODES = 6000
+# A chain of 400 operations with 8,000 nodes of derivatives compiles in 15 s and 1.3 GB, and twice that needs 7 GB.
+_MAX_CHAIN, _MAX_CHAINED_NODES = 600, 10_000
 # An axis is long from the first of these sizes, or beyond the second if a loop runs along it.
 _LONG, _FEW_STEPS = 17, 4
 
@@ -30,6 +34,10 @@ class Derivatives:
     terms: list[Node]
     slopes: list[list[Node]]
     hessian: dict[tuple[int, int], Node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.terms, *(node for slopes in self.slopes for node in slopes), *self.hessian.values()]
 
 
 def _differentiate(formula: Formula, goal: Goal) -> Derivatives:
@@ -93,5 +101,24 @@ def structured_form(trace: Trace, goal: Goal, whole_sample: bool) -> tuple[Formu
         found = _differentiate(formula, goal)
     except (NotScalar, NotImplementedError) as reason:
         return str(reason)
-    nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.hessian.values()]
-    return (formula, found) if len(upstream(nodes)) <= _MAX_STRUCTURED_NODES else too_large
+    return (formula, found) if len(upstream(found.nodes)) <= _MAX_STRUCTURED_NODES else too_large
+
+
+def refuse_long_chain(trace: Trace, derivatives: Derivatives | None, role: str) -> None:
+    """XLA's time and memory grow much faster than the length of a chain of derivatives."""
+    if derivatives is not None and len(upstream(derivatives.nodes)) <= _MAX_CHAINED_NODES:
+        return
+
+    def longer(eqn: JaxprEqn, depths: list[int]) -> list[int]:
+        if (body := plain_call(eqn)) is not None:
+            return interpret(body, depths, longer, lambda value, aval: 0)
+        return [max(depths, default=0) + any(depths)] * len(eqn.outvars)
+
+    given = [1] + [0] * (len(trace.jaxpr.invars) - 1)
+    (depth,) = interpret(trace.jaxpr, given, longer, lambda value, aval: 0)
+    if depth > _MAX_CHAIN:
+        raise ValueError(
+            f"The {role} passes the parameters through {depth:,} operations in a row, as a Python loop does, and the "
+            f"limit is {_MAX_CHAIN:,}. That would take minutes and gigabytes to compile. Write the loop with "
+            "jax.lax.scan or jax.lax.fori_loop, whose body is compiled once."
+        )

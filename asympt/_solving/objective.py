@@ -291,7 +291,7 @@ class _FormulaPasses(Passes):
         assert objective.program.for_passes is not None
         formula, found = objective.program.for_passes
         self._found = found
-        self._nodes = [*found.terms, *(node for slopes in found.slopes for node in slopes), *found.hessian.values()]
+        self._nodes = found.nodes
         self._products = {(a, b): formula.graph.mul(found.slopes[a][0], found.slopes[b][0]) for a, b in found.hessian}
         nodes = [*self._nodes, *self._products.values()]
         self._rows = PreparedRows(formula, nodes, objective.captured, objective.columns, objective.weights, reused)

@@ -24,7 +24,7 @@ from .._jaxprs.thresholds import compares_rounded_data
 from .._smoothness.dependence import Degree
 from .._smoothness.smoothing import smoothed_trace, trace_with_given_sides
 from .._smoothness.switches import Switches, find_switches
-from .formulas import Derivatives, describe, plain_form, structured_form
+from .formulas import Derivatives, describe, plain_form, refuse_long_chain, structured_form
 from .goals import MAXIMUM, SQUARES, Goal
 
 
@@ -180,5 +180,6 @@ def analyse(problem: Source, layout: Layout, chart: Chart, traced: Trace, blank:
             f"JAX cannot differentiate the {problem.role}: {error}. asympt.special has versions of the special "
             "functions that it can."
         ) from error
+    refuse_long_chain(traced, derivatives, problem.role)
     flags = problem.goal, problem.role, problem.is_likelihood, problem.whole_sample
     return Program(*flags, layout, chart, traced, (problem, blank), formula, derivatives, switches)

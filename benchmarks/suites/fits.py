@@ -8,6 +8,7 @@ import numpy as np
 
 import asympt as ap
 
+from ..analysis import with_asympt, with_statsmodels
 from ..timing import Row, best_seconds, compare, in_new_process, peak_megabytes
 from ..workloads import LOGISTIC_P, LOGISTIC_X, WORKLOADS, with_intercept
 
@@ -132,4 +133,12 @@ def fresh(options):
     yield Row("fresh process: logistic study of 10,000", _process(setup + study), None, "statsmodels", peer)
 
 
-CASES = {case.__name__: case for case in (large, memory, small, covariances, leverage, quantile, fresh)}
+def analysis(options):
+    difference = np.max(np.abs(np.subtract(*map(in_new_process, (with_asympt, with_statsmodels)))))
+    ours, peer = (
+        _process(f"from benchmarks.analysis import *; {side.__name__}()") for side in (with_asympt, with_statsmodels)
+    )
+    yield Row("fresh process: a small analysis", ours, None, "statsmodels", peer, difference)
+
+
+CASES = {case.__name__: case for case in (large, memory, small, covariances, leverage, quantile, fresh, analysis)}

@@ -133,3 +133,16 @@ def test_a_study_of_a_local_level_filter_agrees_with_statsmodels():
     peer.ssm.initialize_known(np.zeros(1), np.eye(1))
     found = peer.fit(study.estimates["fit"][2] * 1.1, disp=False, pgtol=1e-10, cov_type="approx")
     assert_allclose([study.estimates["fit"][2], study.se["fit"][2]], [found.params, found.bse], rtol=1e-4)
+
+
+def test_a_long_python_loop_is_refused_with_its_remedy_unless_it_is_a_sum():
+    def grown(t, y):
+        x = 1.0
+        for _ in range(200):
+            x = x + t[0] * x * (1 - x / t[1]) / 200
+        return -(((y - x) / t[2]) ** 2)
+
+    with pytest.raises(ValueError, match=r"Python loop.*lax\.scan"):
+        ap.fit(ap.Criterion(grown), SERIES["y"], THETA)
+    summed = ap.LeastSquares(lambda t, y: y - sum(t[k % 3] * y**2 for k in range(700)))
+    assert read_inputs(summed, SERIES["y"], THETA, None, None).task.objective.program.path.startswith("linear")
