@@ -29,7 +29,7 @@ def _run(loop: Loop, exits: list[Node], known: Mapping[Node, Any], load: Callabl
     reached = upstream([node.args[0] for node in exits], enter)
     states = [node for node in reached if node.op == "state"]
     outer = [node for node in reached if not is_inside(node) and node.op != "constant"]
-    found = evaluate([*outer, *(state.args[0] for state in states)], known, load)
+    found = evaluate_with_loops([*outer, *(state.args[0] for state in states)], known, load)
     given, first = dict(zip(outer, found, strict=False)), found[len(outer) :]
     stepped = [node for node in outer if node.length]
     sums, stacks = ([node for node in exits if node.op == op] for op in ("sum", "stacked"))

@@ -96,9 +96,9 @@ class Operation:
 # Operations that only move their operands about, and which operands are positions.
 _INDEXING = {"gather": slice(1, 2), "dynamic_slice": slice(1, None), "scatter": slice(1, 2), "pad": slice(0)}
 _INDEXING["dynamic_update_slice"] = slice(2, None)
-_REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
-_REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}
-_RUNNING = {"cumsum": "add", "cumprod": "mul"}
+REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
+REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}
+RUNNING = {"cumsum": "add", "cumprod": "mul"}
 
 
 class Scalariser:
@@ -147,10 +147,10 @@ class Scalariser:
             return self.call(body, args)
         if name == "custom_jvp_call":
             return self._custom(eqn, args)
-        if name in _REDUCTIONS and args[0].size:
-            return self._reduce(_REDUCTIONS[name], args[0], params["axes"])
-        if name in _RUNNING and not params["reverse"]:
-            step = np.frompyfunc(lambda a, b: graph.apply(_RUNNING[name], a, b), 2, 1)
+        if name in REDUCTIONS and args[0].size:
+            return self._reduce(REDUCTIONS[name], args[0], params["axes"])
+        if name in RUNNING and not params["reverse"]:
+            step = np.frompyfunc(lambda a, b: graph.apply(RUNNING[name], a, b), 2, 1)
             return step.accumulate(args[0], axis=params["axis"])
         if name == "dot_general" and args[0].size:
             return self._dot(args, params["dimension_numbers"], eqn.outvars[0].aval.dtype)

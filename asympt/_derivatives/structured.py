@@ -20,7 +20,7 @@ from .._jaxprs.indices import READS
 from .._jaxprs.numpy_rules import REARRANGING
 from . import small_linalg
 from .graph import FLOAT, THETA, Graph, Loop, Node
-from .scalarise import NotScalar, Operation, Scalariser, array_of, map_nodes
+from .scalarise import REDUCTIONS, RUNNING, NotScalar, Operation, Scalariser, array_of, map_nodes
 
 # A loop of this many steps is written out, and so is one of the second number inside another.
 _UNROLLED, _UNROLLED_INSIDE = 3, 8
@@ -92,8 +92,10 @@ class StructuredScalariser(Scalariser):
             return args[0].reshape(result) if len(before) == 1 and params["dimensions"] is None else None
         if name == "slice":
             return REARRANGING[name](*args, **params)
-        touched = params["dimensions"] if name == "rev" else [params["axis"]] if name.startswith("cum") else []
-        if axis not in touched and (name in REARRANGING or name.startswith(("reduce_", "cum"))):
+        if name == "rev" and axis in params["dimensions"]:
+            return None
+        runs_beside = name in RUNNING and params["axis"] != axis and not params["reverse"]
+        if name in REARRANGING or name in REDUCTIONS or runs_beside:
             return super()._equation(eqn, args)
         return None
 

@@ -14,6 +14,7 @@ from jax import Array
 
 from .._checks.audit import misreads_data, refuse_misread_data
 from .._checks.integrals import integration_errors, with_integration_verdict
+from .._checks.scores import with_scores_checked
 from .._compiling.cache import ByIdentity
 from .._compiling.precision import EPS
 from .._compiling.staging import is_eager, staged
@@ -54,6 +55,8 @@ class _Totals(NamedTuple):
     meat: Array
     n: Array
     mass: Array
+    # The mass times the dispersion, which unlike the dispersion adds up.
+    spread: Array
     integration: tuple[Array, Array] | None
     misread: Array
 
@@ -63,7 +66,8 @@ def _add_batch(totals: _Totals | None, objective: Objective, u: Any) -> _Totals:
     theta = objective.program.chart.natural(u)
     passes, errors = objective.passes(), integration_errors(objective, theta)
     misread = jnp.asarray(misreads_data(objective, u, u), int)
-    batch = _Totals(passes(theta), passes.meat(theta), objective.count, objective.mass, errors, misread)
+    sizes = objective.count, objective.mass, objective.mass * objective.dispersion
+    batch = _Totals(passes(theta), passes.meat(theta), *sizes, errors, misread)
     return batch if totals is None else jax.tree.map(jnp.add, totals, batch)
 
 
@@ -96,6 +100,7 @@ def _update(optimiser: ByIdentity[Any], task: Task, z: Array, state: Any) -> tup
 
 @staged
 def _report(task: Task, solution: Solution, totals: _Totals, covariance: Covariance) -> tuple[Array, Array]:
+    solution = with_scores_checked(task, solution)
     solution = with_integration_verdict(task.objective.program, solution, totals.integration, totals.n, totals.mass)
     solution = solution._replace(status=jnp.where(totals.misread > 0, Status.INVALID_DATA.value, solution.status))
     # These covariances need only the solution and the number of observations, which one weighted row can carry.
@@ -108,7 +113,8 @@ def _report(task: Task, solution: Solution, totals: _Totals, covariance: Covaria
         (lacks_variance, Status.BAD_VARIANCE),
         (True, variance.status),
     )
-    return jnp.where(lacks_variance, np.nan, variance.matrix), status
+    dispersion = 1.0 if covariance.robust else totals.spread / totals.mass
+    return jnp.where(lacks_variance, np.nan, variance.matrix * dispersion), status
 
 
 class BatchFit(Estimate):

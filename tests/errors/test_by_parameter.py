@@ -132,6 +132,9 @@ def test_model_based_errors_do_not_depend_on_the_scale_of_sampling_weights(cov):
     assert_allclose(fit.se**2, variance if cov == "observed" else variance / squares)
     assert_allclose(ap.lr_test(fit, {"theta": 0.1}).statistic, (fit.params - 0.1) ** 2 / variance)
     if cov == "observed":
+        batches = [{"y": Y[part], "w": 1e4 * w[part]} for part in (slice(9), slice(9, None))]
+        by_name = ap.Model(lambda mu, row: -0.5 * (row["y"] - mu) ** 2)
+        assert_allclose(ap.fit_batches(by_name, batches, 0.0, weights=ap.Sampling("w"), cov=cov).se, fit.se)
         assert_allclose(ap.score_test(fit, {"theta": 0.1}).statistic, (fit.params - 0.1) ** 2 / variance)
 
 

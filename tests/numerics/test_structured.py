@@ -67,6 +67,12 @@ def loop_in_a_step(t, d):
     return lax.scan(lambda x, y: (inner(x, y), -jnp.exp(t[1]) * (y - x) ** 2), 0.0, d["y"])[1]
 
 
+def windows_and_fixed_points(t, d):
+    average = lax.reduce_window(d["y"], 0.0, lax.add, (3,), (1,), "SAME") + lax.cummax(d["x"], 1)[:, 1]
+    settle = lambda x: lax.fori_loop(0, 9, lambda _, x: t[0] * jnp.cos(x), x)
+    return lax.scan(lambda m, y: (settle(settle(t[1])) * m + y, -((y - t[2] * m) ** 2)), 0.0, average)[1]
+
+
 def panel(t, row):
     step = lambda state, y: ((t[2] * state[0] + y, state[1] - (y - state[0] - row["x"] @ t[:2]) ** 2), None)
     return lax.scan(step, (0.0, 0.0), row["y"])[0][1]
@@ -96,6 +102,7 @@ def simulated(t, row):
 
 
 JOINT = [shifted_garch, egarch, bivariate_filter, forwards_and_back, indexed_by_step, loop_in_a_step]
+JOINT += [windows_and_fixed_points]
 
 
 @pytest.mark.parametrize("function", [*JOINT, panel, branches, factorised, pivoted, simulated])
