@@ -14,7 +14,7 @@ from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import asympt as ap
-from asympt._compiling import cache, tuning
+from asympt._compiling import cache, staging
 from asympt._compiling.closure import close
 from asympt._compiling.staging import staged
 from asympt._fitting.first_order import as_optimiser
@@ -24,6 +24,7 @@ from asympt._jaxprs import fresh
 from asympt._jaxprs.digest import digest, is_staged
 from asympt._jaxprs.interpreter import equations
 from asympt._jaxprs.rules import RULE_PARAMS, has_fixed_rule
+from asympt._montecarlo import engine
 from asympt._solving import newton
 from asympt._solving.prepare import prepare
 
@@ -44,7 +45,8 @@ def program_of(problem):
 
 
 def forbid_compiling(monkeypatch):
-    monkeypatch.setattr(tuning, "compile_tuned", lambda *args, **options: pytest.fail("compiled again"))
+    monkeypatch.setattr(staging, "_Executable", lambda *args: pytest.fail("traced again"))
+    monkeypatch.setattr(engine, "_Stage", lambda *args: pytest.fail("compiled again"))
 
 
 def test_a_setting_is_seen_and_an_earlier_fit_keeps_its_own(monkeypatch):

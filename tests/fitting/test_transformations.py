@@ -67,7 +67,7 @@ def test_one_step_failures():
         assert not ap.one_step(CAUCHY, [-3, 3], 0.1).ok
 
 
-def test_a_refit_compiles_nothing(monkeypatch):
+def test_a_refit_compiles_nothing(monkeypatch, as_shipped):
     ap.fit(ap.Model(lambda mu, y: -jnp.log(jnp.cosh(y - mu))), RNG.normal(size=100), 0.0)
     monkeypatch.setattr(tuning, "compile_tuned", lambda *args, **options: pytest.fail("compiled again"))
     for n in (100, 101, 130):

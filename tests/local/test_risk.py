@@ -10,7 +10,8 @@ from scipy import special
 
 import asympt as ap
 from asympt import plot, theory
-from asympt._compiling import staging, tuning
+from asympt._compiling import staging
+from asympt._montecarlo import engine
 
 exponential = ap.Model(
     lambda t, y: -y / t - jnp.log(t),
@@ -116,7 +117,7 @@ def test_new_parameters_and_shifts_compile_nothing(monkeypatch):
         assert theory.lan(exponential, theta, 1.0, n=20, reps=50).variance == pytest.approx(theta**-2)
         assert theory.minimax_bound(exponential, theta, jnp.abs) == pytest.approx(theta * np.sqrt(2 / np.pi))
 
-    for _ in range(staging.NUMPY_CALLS + 1):
-        run(1.0)
-    monkeypatch.setattr(tuning, "compile_tuned", lambda *args, **options: pytest.fail("compiled again"))
+    run(1.0)
+    monkeypatch.setattr(staging, "_Executable", lambda *args: pytest.fail("traced again"))
+    monkeypatch.setattr(engine, "_Stage", lambda *args: pytest.fail("compiled again"))
     run(2.0)

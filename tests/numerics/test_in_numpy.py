@@ -71,7 +71,7 @@ def test_every_rule_agrees_with_xla_on_awkward_values():
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled(monkeypatch, as_shipped):
     """A list with an entry for each compilation."""
     calls, original = [], tuning.compile_tuned
     monkeypatch.setattr(tuning, "compile_tuned", lambda *a, **options: calls.append(1) or original(*a, **options))
@@ -102,7 +102,7 @@ def test_long_loops_large_arrays_and_random_draws_are_compiled_at_once(compiled)
     assert len(compiled) == 3
 
 
-def test_a_threshold_on_rounded_data_is_met_in_the_same_way_by_a_fit_and_its_tests():
+def test_a_threshold_on_rounded_data_is_met_in_the_same_way_by_a_fit_and_its_tests(as_shipped):
     """XLA divides by a constant through its reciprocal, and 49·(1/49) is less than 1."""
     data = {"t": np.repeat([1.0, 49.0, 60.0], 10), "y": RNG.normal(size=30)}
     model = ap.Model(lambda b, row: -0.5 * (row["y"] - b * jnp.floor(row["t"] / 49)) ** 2)
