@@ -119,7 +119,8 @@ class Scalariser:
         if isinstance(value, jax.core.Tracer):
             raise NotScalar("a custom derivative closes over a traced value")
         self._require_room(np.size(value))
-        value = np.asarray(value, dtype)
+        # The tangent of an integer has a type without values.
+        value = np.zeros(np.shape(value)) if dtype == jax.dtypes.float0 else np.asarray(value, dtype)
         return array_of([self.graph.constant(x, value.dtype) for x in value.flat], value.shape)
 
     def call(self, jaxpr: AnyJaxpr, args: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -37,8 +37,11 @@ def substitute(graph: Graph, a: np.ndarray, b: np.ndarray, lower: bool, unit_dia
     return x
 
 
-def eliminate(graph: Graph, rows: np.ndarray) -> tuple[np.ndarray, list[Node]]:
-    """Gauss's elimination on the first columns of `rows`, which then hold L and U; and each column's pivot row."""
+def eliminate(graph: Graph, rows: np.ndarray, labels: int = 0) -> tuple[np.ndarray, list[Node]]:
+    """Gauss's elimination on the first columns of `rows`, which then hold L and U; and each column's pivot row.
+
+    The last `labels` columns only move with their rows.
+    """
     table: Any = rows.copy()
     pivots = []
     for k in range(len(table)):
@@ -53,7 +56,7 @@ def eliminate(graph: Graph, rows: np.ndarray) -> tuple[np.ndarray, list[Node]]:
             table[k, j], table[i, j] = graph.where(chosen, other, top), graph.where(chosen, top, other)
         for i in below:
             table[i, k] = graph.mul(table[i, k], graph.apply("reciprocal", table[k, k]))
-            for j in range(k + 1, table.shape[1]):
+            for j in range(k + 1, table.shape[1] - labels):
                 table[i, j] = graph.subtract(table[i, j], graph.mul(table[i, k], table[k, j]))
         pivots.append(pivot)
     return table, pivots

@@ -185,7 +185,7 @@ class StructuredScalariser(Scalariser):
         factors, pivots, places = (np.empty(self.short(var.aval.shape), object) for var in eqn.outvars)
         for index in np.ndindex(stack.shape[:-2]):
             numbered = np.column_stack([stack[index], self.constants(np.arange(order), FLOAT)])
-            rows, pivots[index] = small_linalg.eliminate(self.graph, numbered)
+            rows, pivots[index] = small_linalg.eliminate(self.graph, numbered, labels=1)
             factors[index], places[index] = rows[:, :-1], rows[:, -1]
         whole = lambda node: self.graph.convert(node, eqn.outvars[1].aval.dtype)
         return [factors, map_nodes(whole, pivots), map_nodes(whole, places)]

@@ -71,9 +71,12 @@ def plain_form(trace: Trace, goal: Goal, whole_sample: bool) -> tuple[Formula | 
         return None, None
     try:
         formula = Formula(trace)
-        return formula, _differentiate(formula, goal)
+        found = _differentiate(formula, goal)
     except NotScalar:
         return None, None
+    size = len(upstream(found.nodes))
+    has_shorter = size > _MAX_STRUCTURED_NODES and not isinstance(structured_form(trace, goal, False), str)
+    return (None, None) if has_shorter or size > _MAX_CHAINED_NODES else (formula, found)
 
 
 def _long_sizes(trace: Trace, whole_sample: bool) -> Callable[[int], bool]:
@@ -106,7 +109,7 @@ def structured_form(trace: Trace, goal: Goal, whole_sample: bool) -> tuple[Formu
 
 def refuse_long_chain(trace: Trace, derivatives: Derivatives | None, role: str) -> None:
     """XLA's time and memory grow much faster than the length of a chain of derivatives."""
-    if derivatives is not None and len(upstream(derivatives.nodes)) <= _MAX_CHAINED_NODES:
+    if derivatives is not None:
         return
 
     def longer(eqn: JaxprEqn, depths: list[int]) -> list[int]:

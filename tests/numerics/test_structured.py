@@ -153,3 +153,11 @@ def test_a_long_python_loop_is_refused_with_its_remedy_unless_it_is_a_sum():
         ap.fit(ap.Criterion(grown), SERIES["y"], THETA)
     summed = ap.LeastSquares(lambda t, y: y - sum(t[k % 3] * y**2 for k in range(700)))
     assert read_inputs(summed, SERIES["y"], THETA, None, None).task.objective.program.path.startswith("linear")
+
+
+def test_a_row_with_many_draws_is_not_written_out():
+    def panel_logit(t, row):
+        index = t[0] + t[1] * row["y"][:, None] + t[2] * np.linspace(-2, 2, 50)
+        return jnp.log(jax.nn.sigmoid(index).prod(0).mean())
+
+    assert read_inputs(ap.Model(panel_logit), PANEL, THETA, None, None).task.objective.program.path.startswith("struct")
