@@ -60,6 +60,27 @@ def _slope_jumps(pools: Pools, gaps: Gaps, pull: Array, density: Array) -> Array
     return jnp.where(usable, jumps, mean(jumps))
 
 
+def _ranks(pools: np.ndarray) -> np.ndarray:
+    """Each gap's place in its pool. In a whole sample, that is its row."""
+    order = np.argsort(pools, kind="stable")
+    ranks: np.ndarray = np.argsort(order) - np.searchsorted(pools[order], pools)
+    return ranks
+
+
+def _others_matter(pools: Pools, within: Array, moved: Array, together: Array, alone: Array) -> Array:
+    """Whether the pull of the `moved` sides is another `alone` than `together` with all that are `within` reach."""
+    change = Pools(pools.objective, moved).sum(jnp.abs(alone - together))
+    return jnp.any(change > _ENTANGLED * pools.sum(jnp.where(within, jnp.abs(together), 0.0)))
+
+
+def _couples_rows(pools: Pools, within: Array, pull_with: Callable[[Array], Array]) -> Array:
+    """Whether one row's side changes the pull of another's, as it does in a recursion."""
+    if not pools.objective.program.whole_sample:
+        return jnp.array(False)
+    moved = within & (_ranks(switches_of(pools.objective).pools) * 0.6180339887498949 % 1 < 0.5)[None, :]
+    return _others_matter(pools, within, moved, pull_with(within), pull_with(moved))
+
+
 def _is_entangled(pools: Pools, gaps: Gaps, within: Array, pull_with: Callable[[Array], Array]) -> Array:
     """Whether a side within the kernel's reach changes the pull of a switch in another place, as in |y − max(0, xβ)|.
 
@@ -69,8 +90,7 @@ def _is_entangled(pools: Pools, gaps: Gaps, within: Array, pull_with: Callable[[
     if not switches.may_be_entangled:
         return jnp.array(False)
     signs = jnp.where(gaps.touching(gaps.pools(pools.objective)), 0.0, jnp.sign(jnp.nan_to_num(gaps.values)))
-    order = np.argsort(switches.pools, kind="stable")
-    rank = np.argsort(order) - np.searchsorted(switches.pools[order], switches.pools)
+    rank = _ranks(switches.pools)
     mix = 2 + np.sin(np.arange(1, len(signs) + 1)[:, None] * (rank[None, :] + np.sqrt(2)))
     marks = jnp.abs(Pools(pools.objective, jnp.ones_like(within)).sum(signs * mix))
     place = jnp.argmax(jnp.isclose(marks[:, None], marks[None, :], rtol=1e-12, atol=0), 1)
@@ -78,8 +98,7 @@ def _is_entangled(pools: Pools, gaps: Gaps, within: Array, pull_with: Callable[[
 
     def differs(bit: Array) -> Array:
         moved = within & pools.spread((place >> bit) % 2 == 1)
-        change = Pools(pools.objective, moved).sum(jnp.abs(pull_with(moved) - together))
-        return jnp.any(change > _ENTANGLED * pools.sum(jnp.where(within, jnp.abs(together), 0.0)))
+        return _others_matter(pools, within, moved, together, pull_with(moved))
 
     # Any two places differ in some bit of their numbers.
     return jnp.any(lax.map(differs, jnp.arange((len(marks) - 1).bit_length())))
@@ -111,6 +130,9 @@ def kink_share(objective: Objective, theta: Array, gaps: Gaps, breaks: Breaks, u
     near = gaps.near(pools)
     pools = Pools(objective, pools.counted & pools.spread(near & breaks.kink & switches.per_row))
     density, within, movers = lax.stop_gradient(kernel_at(pools, gaps, theta))
+    # Moving coupled rows' sides at once would make another model. Left sharp, the rows on both sides of a switch
+    # give the trapezoid rule between them.
+    within &= ~_couples_rows(pools, within, pull_with)
     curved = switches.curved_in_sides or len(switches.found) > 2
     shares = (np.arange(_CURVED_NODES) + 0.5) / _CURVED_NODES if curved else np.array([0.5])
 

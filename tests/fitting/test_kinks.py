@@ -162,3 +162,20 @@ def test_instrumental_median_regression_with_surplus_moments():
         chi2 = 4 / 1000 * ((z.T @ (0.5 - (y[:, None] < x @ np.vstack([fit.params, grid]).T))) ** 2).sum(0)
         excess.append(chi2[0] - chi2[1:].min())
     assert np.median(excess) < 0.1 and max(excess) < 1
+
+
+def test_kinks_in_a_recursion_whose_jumps_have_mean_zero_leave_the_hessian():
+    def egarch(t, y):
+        def step(log, y):
+            z = (y - t[0]) * jnp.exp(-log / 2)
+            return 0.9 * log + t[1] * (jnp.abs(z) - 0.8), -(log + z * z) / 2
+
+        return jax.lax.scan(step, 0.0, y)[1]
+
+    y, log = np.random.default_rng(20).normal(size=2000), 0.0
+    for i, z in enumerate(y.copy()):
+        y[i], log = np.exp(log / 2) * z, 0.9 * log + 0.3 * (abs(z) - 0.8)
+    fit = ap.fit(ap.Joint(egarch), y, np.array([0.0, 0.3]))
+    hessian = jax.hessian(lambda t: egarch(t, y).sum())(fit.params)
+    # The kernel adds noise of about 2% at this size.
+    assert_allclose(fit.se, np.sqrt(np.diag(np.linalg.inv(-hessian))), rtol=0.06)
