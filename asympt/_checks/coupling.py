@@ -36,6 +36,8 @@ _WINDOW = 0.3
 _NEIGHBOURS = 0.1
 # A statistic of the whole sample matters if drawing it again moves the scores by this many of their standard errors.
 _STATISTIC_SHIFT = 0.1
+# A shift is put down to chance up to this many of its own standard errors, but to no more than this many of theirs.
+_BY_CHANCE, _MAX_BY_CHANCE = 2.5, 1.5
 # The effect of a recursion's start-up has faded if later terms feel less than this share of it.
 _FADED = 0.3
 # Terms of one row are correlated if that changes a variance by this share, and by this many of its standard errors.
@@ -200,11 +202,15 @@ def _uses_sample_statistic(objective: Objective, theta: Array, scores: Array) ->
         place = (jnp.arange(terms) + max(n - terms, 0)) / max(n, terms) / share
         first, later = place < jnp.min(place) + 0.1, (place > 0.4) & (place < 0.8)
         mean = lambda values, chosen: chosen.astype(float) @ values / jnp.maximum(jnp.sum(chosen), 1)
-        lasting = mean(jnp.abs(change), later) > _FADED * mean(jnp.abs(change), first)
+        # Fourth roots, so that no outlier decides.
+        sizes = jnp.abs(change) ** 0.25
+        lasting = mean(sizes, later) ** 4 > _FADED * mean(sizes, first) ** 4
         # A shift that has either sign from term to term is no shift of their sum.
-        shift, count = mean(change, later), jnp.sum(later)
-        noise = _SIGNIFICANT * jnp.sqrt(mean((change - shift[None, :]) ** 2, later) / (count - 1))
-        return (count >= _FEW_TERMS) & jnp.any(lasting & (jnp.abs(shift) > noise + _STATISTIC_SHIFT * errors / terms))
+        shift, unit = mean(change, place < 0.8), errors / terms
+        noise = jnp.sqrt(mean((change - shift[None, :]) ** 2, place < 0.8) / (jnp.sum(place < 0.8) - 1))
+        lasting |= jnp.abs(mean(change, later)) > _SIGNIFICANT * unit
+        allowed = jnp.minimum(_BY_CHANCE * noise, _MAX_BY_CHANCE * unit) + _STATISTIC_SHIFT * unit
+        return (jnp.sum(later) >= _FEW_TERMS) & jnp.any(lasting & (jnp.abs(shift) > allowed))
 
     return jnp.any(jax.vmap(shifts)(jnp.vstack([orders, without]), jnp.append(shares, jnp.max(early) / n)))
 

@@ -56,3 +56,21 @@ def test_a_series_about_its_own_mean_keeps_its_sandwich():
     fit, x = ap.fit(ap.Joint(demeaned), DATA, 0.0, cov="sandwich"), DATA["x"] - DATA["x"].mean()
     assert_allclose(fit.se, np.linalg.norm(x[:-1] * (x[1:] - fit.params * x[:-1])) / (x[:-1] @ x[:-1]))
     assert "given the past" in str(fit.summary())
+
+
+@pytest.mark.filterwarnings("ignore::asympt.FitWarning")
+def test_a_statistic_is_found_in_every_sample_despite_heavy_tails():
+    def targeted(a, y):
+        variance = jnp.mean(y**2) * (1 - a) + a * y[:-1] ** 2
+        return -(jnp.log(variance) + y[1:] ** 2 / variance) / 2
+
+    scaled = lambda b, d: -((d[:, 1] - b * d[:, 0] / jnp.median(d[:, 0])) ** 2)
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        x = np.exp(rng.normal(size=401))
+        data = np.column_stack([x, x + 0.1 * rng.normal(size=401)])
+        assert not ap.fit(ap.Joint(scaled), data, 1.0, cov="sandwich").se_ok
+        y = rng.normal(size=1000)
+        for t in range(1, 1000):
+            y[t] *= np.sqrt(0.5 + 0.5 * y[t - 1] ** 2)
+        assert not ap.fit(ap.Joint(targeted), y, 0.4, cov="sandwich").se_ok
