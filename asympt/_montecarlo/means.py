@@ -24,7 +24,9 @@ _SHARE_OF_LARGEST, _LEAD_OF_LARGEST = 0.02, 2.5
 def _may_be_infinite(tail: np.ndarray, total: float) -> bool:
     """Whether a mean may not exist, from the largest sizes in falling order, and the sum of all sizes."""
     dominated = len(tail) >= 10 and tail[0] > max(_SHARE_OF_LARGEST * total, _LEAD_OF_LARGEST * tail[9])
-    return dominated and bool(staged(pareto_shape)(jnp.asarray(tail)) > MAX_PARETO_SHAPE)
+    # Hill's estimate of the shape is misled by rare events, and the fit of a Pareto law by a bulk that ends abruptly.
+    steep = dominated and np.mean(np.log(tail[:-1] / (tail[-1] + 1e-300))) > MAX_PARETO_SHAPE
+    return bool(steep and staged(pareto_shape)(jnp.asarray(tail)) > MAX_PARETO_SHAPE)
 
 
 def simulated_means(
@@ -55,6 +57,6 @@ def simulated_means(
         mean, error = mean_from(tally)
         return np.where(list(map(_may_be_infinite, tails[0].T, np.ravel(totals))), np.nan, mean), error
 
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         means, errors = zip(*map(at, points), strict=True)
     return np.array(means), np.array(errors)
