@@ -180,12 +180,16 @@ def _pools_rows(objective: Objective) -> bool:
     return any(map(pools, equations(objective.program.trace.jaxpr)))
 
 
-def _uses_sample_statistic(objective: Objective, theta: Array, scores: Array) -> Array:
+def _scores(objective: Objective, theta: Array) -> Array:
+    return weigh(objective.scores(theta), objective.weights)
+
+
+def _uses_sample_statistic(objective: Objective, theta: Array) -> Array:
     """Whether the early terms' scores shift when the later rows are drawn anew from the earlier ones.
 
     A mean or a minimum ignores the rows' order, so no exchange of rows shows it.
     """
-    terms, n = objective.length, len(objective.columns[0])
+    terms, n, scores = objective.length, len(objective.columns[0]), _scores(objective, theta)
     errors, draws = jnp.sqrt(jnp.sum(scores**2, 0)), np.random.default_rng(0).random((4, n))
     shares, rows = np.array([0.25, 0.25, 0.5, 0.5]), np.arange(n)
     orders = np.where(rows < shares[:, None] * n, rows, (draws * shares[:, None] * n).astype(int))
@@ -197,17 +201,18 @@ def _uses_sample_statistic(objective: Objective, theta: Array, scores: Array) ->
 
     def shifts(order: Array, share: Array) -> Array:
         drawn = dataclasses.replace(objective, columns=tuple(_taken(objective, order)))
-        change = jnp.nan_to_num(weigh(drawn.scores(theta), objective.weights) - scores, posinf=0.0, neginf=0.0)
+        change = jnp.nan_to_num(_scores(drawn, theta) - scores, posinf=0.0, neginf=0.0)
         # The last terms before the new rows may be their neighbours.
         place = (jnp.arange(terms) + max(n - terms, 0)) / max(n, terms) / share
-        first, later = place < jnp.min(place) + 0.1, (place > 0.4) & (place < 0.8)
+        kept = place < 0.8
+        first, later = place < jnp.min(place) + 0.1, kept & (place > 0.4)
         mean = lambda values, chosen: chosen.astype(float) @ values / jnp.maximum(jnp.sum(chosen), 1)
         # Fourth roots, so that no outlier decides.
         sizes = jnp.abs(change) ** 0.25
         lasting = mean(sizes, later) ** 4 > _FADED * mean(sizes, first) ** 4
         # A shift that has either sign from term to term is no shift of their sum.
-        shift, unit = mean(change, place < 0.8), errors / terms
-        noise = jnp.sqrt(mean((change - shift[None, :]) ** 2, place < 0.8) / (jnp.sum(place < 0.8) - 1))
+        shift, unit = mean(change, kept), errors / terms
+        noise = jnp.sqrt(mean((change - shift[None, :]) ** 2, kept) / (jnp.sum(kept) - 1))
         lasting |= jnp.abs(mean(change, later)) > _SIGNIFICANT * unit
         allowed = jnp.minimum(_BY_CHANCE * noise, _MAX_BY_CHANCE * unit) + _STATISTIC_SHIFT * unit
         return (jnp.sum(later) >= _FEW_TERMS) & jnp.any(lasting & (jnp.abs(shift) > allowed))
@@ -253,11 +258,10 @@ def coupling(objective: Objective, theta: Array, covariance: Covariance) -> Arra
         return first_status(*((_across_clusters(objective, theta, c), Coupling.ACROSS_CLUSTERS) for c in clusters))
     in_sequence, n = _in_sequence(objective, theta, covariance.units == "block"), len(objective.columns[0])
     cases: list[tuple[Array, Array | int]] = [(in_sequence != Coupling.NONE.value, in_sequence)]
-    scores = weigh(objective.scores(theta), objective.weights)
     if objective.length > 1.5 * n:
-        cases.append((_are_correlated_in_rows(scores, n), Coupling.TERMS_OF_ONE_ROW))
+        cases.append((_are_correlated_in_rows(_scores(objective, theta), n), Coupling.TERMS_OF_ONE_ROW))
     elif _pools_rows(objective):
-        cases.append((_uses_sample_statistic(objective, theta, scores), Coupling.SAMPLE_STATISTIC))
+        cases.append((_uses_sample_statistic(objective, theta), Coupling.SAMPLE_STATISTIC))
     return first_status(*cases)
 
 

@@ -10,7 +10,8 @@ from .._derivatives.sums import weigh
 from .._derivatives.tracing import Trace
 from .._jaxprs.authors import stops_gradient_on_purpose
 from .._numerics.differences import unexplained
-from .._numerics.linalg import irregular, unit_diagonal
+from .._numerics.linalg import irregular
+from .._solving.differenced_bread import error_axes, variance_for_steps
 from .._solving.objective import Objective
 from .._solving.solution import Solution, Task
 from .._solving.status import Status, estimate_is_valid
@@ -43,13 +44,7 @@ def _step(objective: Objective) -> Array | float:
 
 def _move(objective: Objective, solution: Solution) -> Array:
     """A short move that goes about as far along each axis of the estimate's errors."""
-    variance, size = solution.sandwich, len(solution.theta)
-    if objective.program.is_likelihood:
-        # It does not vanish with the scores, as the sandwich of a single term does.
-        variance = (solution.inverse_bread + solution.inverse_bread.T) / 2 * objective.mass / objective.count
-    scaled, scale = unit_diagonal(variance)
-    move = _step(objective) * scale * (jnp.linalg.cholesky(scaled + 1e-10 * np.eye(size)) @ irregular(size))
-    move = jnp.where(jnp.diag(variance) > 0, move, 0.0)
+    move = _step(objective) * error_axes(variance_for_steps(objective, solution)) @ irregular(len(solution.theta))
     share = jnp.max(jnp.where(solution.theta == 0, 0.0, jnp.abs(move / solution.theta)))
     return move * jnp.where(share > 0, jnp.maximum(1.0, _LEAST_MOVE / share), 1.0)
 

@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from .._derivatives.tracing import Trace
-from .._numerics.differences import unexplained
+from .._numerics.differences import BOOLE, unexplained
 from .._numerics.linalg import irregular, unit_diagonal
 from .._smoothness.switches import find_switches
 from .spread import Spread
 
 # In standard errors. The inner five points give a second difference, over half the distance.
 _POINTS, _STEP = np.linspace(-1, 1, 9, retstep=True)
-_BOOLE = np.array([7, 32, 12, 32, 7]) / 90
 # The second is for a function that is not defined as far away as the first.
 _REACHES = np.array([1.0, 1 / 16])
 # JAX's slopes stand if they miss less than this share of a standard error.
@@ -50,8 +49,8 @@ def _along(g: Callable[[Array], Array], theta: Array, move: Array) -> Array:
 
     def at(reach: Array) -> Array:
         values, slopes = lax.map(lambda t: jax.jvp(g, (theta + reach * t * move,), (move,)), jnp.asarray(_POINTS))
-        wide = (values[8] - values[0]) / (2 * reach) - (_BOOLE @ slopes[:5] + _BOOLE @ slopes[4:]) / 2
-        narrow = (values[6] - values[2]) / reach - _BOOLE @ slopes[2:7]
+        wide = (values[8] - values[0]) / (2 * reach) - (BOOLE @ slopes[:5] + BOOLE @ slopes[4:]) / 2
+        narrow = (values[6] - values[2]) / reach - BOOLE @ slopes[2:7]
         left = jnp.mean(unexplained(values, slopes, reach * _STEP), 0)
         return jnp.stack([slopes[4], jnp.max(jnp.abs(slopes), 0), left, wide, narrow])
 

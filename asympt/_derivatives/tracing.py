@@ -16,8 +16,9 @@ from .._compiling.precision import refuse_low_precision
 from .._inputs.aliases import FlatParams
 from .._inputs.data import Table, as_table
 from .._inputs.layout import Layout
-from .._jaxprs.digest import array_digest, digest, lasting_digest
+from .._jaxprs.digest import array_digest, digest
 from .._jaxprs.fresh import traced_afresh
+from .._jaxprs.repeats import fingerprint
 from .._jaxprs.snapshot import own_copy, snapshot
 from .column_types import trace_in_floats
 from .mistakes import as_real, explained, refuse_comparison_with_text, refuse_index_past_end
@@ -51,7 +52,7 @@ class Trace:
     @property
     def identity(self) -> list[str]:
         """Hashes that are the same for the same function, in any process."""
-        return [lasting_digest(self.jaxpr, lambda value: type(value).__name__), *map(array_digest, self.constants)]
+        return [fingerprint(self.jaxpr), *map(array_digest, self.constants)]
 
     def __call__(self, theta: FlatParams, captured: Sequence[Any], columns: Sequence[Any]) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, (), theta, *self.constants, *captured, *columns)[0]

@@ -1,8 +1,11 @@
 """Compares the slopes of a function with its differences."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+# Boole's rule: the weights of five equally spaced points in a mean.
+BOOLE = np.array([7, 32, 12, 32, 7]) / 90
 # The share of a value that may be rounding error, after a long computation.
 _ROUNDING = 1e-13
 

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from .._derivatives.sums import weigh
+from .._numerics.differences import BOOLE
 from .._numerics.linalg import diagonal, irregular, unit_diagonal
 from .gaps import measure_units
 from .objective import Objective
 from .solution import Solution, Task
 
-# Boole's rule on [−1, 1].
-_NODES, _WEIGHTS = np.linspace(-1, 1, 5), np.array([7, 32, 12, 32, 7]) / 90
+_NODES = np.linspace(-1, 1, len(BOOLE))
 # Derivatives are checked over this many standard errors on each side, and may miss this share of the change.
 _CHECKED_ERRORS, _MAX_MISSED = 2.0, 0.02
 # Times the sixth root of n, the step in standard errors. For a median it is then that of Hall and Sheather.
@@ -47,21 +47,31 @@ def _missed(task: Task, u: Array, move: Array) -> Missed:
 
     found, slopes = lax.map(at, jnp.asarray(_NODES))
     value, score = ((x[-1] - x[0]) / 2 for x in found)
-    return Missed(value - _WEIGHTS @ slopes[0], score - _WEIGHTS @ slopes[1], score)
+    return Missed(value - BOOLE @ slopes[0], score - BOOLE @ slopes[1], score)
+
+
+def variance_for_steps(objective: Objective, solution: Solution) -> Array:
+    """The variance by which differences around the estimate are scaled."""
+    if not objective.program.is_likelihood:
+        return solution.sandwich
+    # It does not vanish with the scores, as the sandwich of a single term does.
+    return (solution.inverse_bread + solution.inverse_bread.T) / 2 * objective.mass / objective.count
+
+
+def error_axes(variance: Array) -> Array:
+    """Columns of one standard error each, uncorrelated. A coordinate without variance does not move."""
+    scaled, scale = unit_diagonal(variance)
+    root = jnp.linalg.cholesky(scaled + 1e-10 * np.eye(len(scale)))
+    return jnp.where((diagonal(variance) > 0)[:, None], scale[:, None] * root, 0.0)
 
 
 def _axes(task: Task, solution: Solution) -> Array:
-    """Columns of one standard error each, uncorrelated, in the box's coordinates."""
-    variance, moving = solution.sandwich, task.movable & ~solution.at_bound
-    if task.objective.program.is_likelihood:
-        # It does not vanish with the scores, as the sandwich of a single term does.
-        variance = (solution.inverse_bread + solution.inverse_bread.T) / 2 * task.objective.mass / task.objective.count
+    """`error_axes` in the box's coordinates."""
+    variance, moving = variance_for_steps(task.objective, solution), task.movable & ~solution.at_bound
     if not task.chart.is_identity:
         back = jnp.linalg.pinv(task.chart.jacobian(solution.point), rtol=1e-15)
         variance = back @ variance @ back.T
-    scaled, scale = unit_diagonal(variance)
-    root = jnp.linalg.cholesky(scaled + 1e-10 * np.eye(len(scale)))
-    return jnp.where((moving & (diagonal(variance) > 0))[:, None], scale[:, None] * root, 0.0)
+    return jnp.where(moving[:, None], error_axes(variance), 0.0)
 
 
 def _within_box(task: Task, u: Array, move: Array) -> Array:
